@@ -1,0 +1,80 @@
+"""Curves, guards, diagnosis and chatbots for the Hugging Face Trainer.
+
+Every public name loads on first use, so importing the package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hf_trainkit._chats.errors import ChatFormatError
+    from hf_trainkit._chats.read import read_chats
+    from hf_trainkit._curves.plot import plot_curves
+    from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
+    from hf_trainkit._curves.train_metrics import TrainMetricsCallback
+    from hf_trainkit._curves.wandb import CombinedWandbCallback
+    from hf_trainkit._dialogue.chatbot import Chatbot
+    from hf_trainkit._dialogue.collator import DialogueCollator
+    from hf_trainkit._dialogue.encode import encode_dialogues
+    from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
+    from hf_trainkit._dialogue.setup import setup_dialogue
+    from hf_trainkit._health.callback import TrainingHealthCallback
+    from hf_trainkit._health.diagnose import diagnose
+    from hf_trainkit._health.finding import Finding
+    from hf_trainkit._length.callback import SequenceLengthGuardCallback
+    from hf_trainkit._length.errors import SequenceLengthError
+    from hf_trainkit._length.limit import LengthLimit, length_limit
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ChatFormatError",
+    "Chatbot",
+    "CombinedTensorBoardCallback",
+    "CombinedWandbCallback",
+    "DialogueCollator",
+    "Finding",
+    "LengthLimit",
+    "SampleRepliesCallback",
+    "SequenceLengthError",
+    "SequenceLengthGuardCallback",
+    "TrainMetricsCallback",
+    "TrainingHealthCallback",
+    "diagnose",
+    "encode_dialogues",
+    "length_limit",
+    "plot_curves",
+    "read_chats",
+    "setup_dialogue",
+]
+
+_HOMES = {
+    "ChatFormatError": "_chats.errors",
+    "Chatbot": "_dialogue.chatbot",
+    "CombinedTensorBoardCallback": "_curves.tensorboard",
+    "CombinedWandbCallback": "_curves.wandb",
+    "DialogueCollator": "_dialogue.collator",
+    "Finding": "_health.finding",
+    "LengthLimit": "_length.limit",
+    "SampleRepliesCallback": "_dialogue.sample_replies",
+    "SequenceLengthError": "_length.errors",
+    "SequenceLengthGuardCallback": "_length.callback",
+    "TrainMetricsCallback": "_curves.train_metrics",
+    "TrainingHealthCallback": "_health.callback",
+    "diagnose": "_health.diagnose",
+    "encode_dialogues": "_dialogue.encode",
+    "length_limit": "_length.limit",
+    "plot_curves": "_curves.plot",
+    "read_chats": "_chats.read",
+    "setup_dialogue": "_dialogue.setup",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

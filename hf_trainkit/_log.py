@@ -1,0 +1,30 @@
+"""The package's logger: heard by default, and handed over to whatever logging the user sets up."""
+
+import logging
+import sys
+
+_PACKAGE = logging.getLogger("hf_trainkit")
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints above any progress bar, unless another handler will show the record."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(_PACKAGE.handlers) > 1 or (_PACKAGE.propagate and logging.getLogger().handlers):
+            return
+        from tqdm import tqdm
+
+        prefix = "hf_trainkit" if record.levelno < logging.WARNING else "hf_trainkit warning"
+        try:
+            tqdm.write(f"[{prefix}] {self.format(record)}", file=sys.stderr)
+        except Exception:
+            self.handleError(record)
+
+
+_PACKAGE.addHandler(_ConsoleHandler())
+if _PACKAGE.level == logging.NOTSET:
+    _PACKAGE.setLevel(logging.INFO)
+
+
+def get_logger(name: str) -> logging.Logger:
+    return logging.getLogger(name)
