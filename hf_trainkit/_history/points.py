@@ -1,0 +1,113 @@
+"""Turning Trainer's log entries into points that name their split and their metric."""
+
+import numbers
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+TRAIN = "train"
+TRAIN_SAMPLE = "train_sample"
+# evaluate(metric_key_prefix="train") scores in eval mode, so it must not join the training curve.
+TRAIN_SET = "train_set"
+
+CURVE = "combined"
+SUMMARY = "summary"
+_GROUPS = {
+    "learning_rate": "optimizer",
+    "grad_norm": "optimizer",
+    "epoch": "progress",
+    "num_input_tokens_seen": "progress",
+    "num_tokens": "progress",
+    "runtime": "speed",
+    "samples_per_second": "speed",
+    "steps_per_second": "speed",
+    "tokens_per_second": "speed",
+    "model_preparation_time": "speed",
+    "jit_compilation_time": "speed",
+}
+_NAMED_SPLIT = re.compile(rf"({TRAIN_SAMPLE}|train|eval|test)[_/](.+)", re.DOTALL)
+
+
+class Point(NamedTuple):
+    """One logged value. Only the group CURVE holds losses and metrics."""
+
+    split: str
+    group: str
+    metric: str
+    step: int
+    value: Any  # a float wherever the logged value is one number, else as it was logged
+
+    @property
+    def tag(self) -> str:
+        return f"{self.group}/{self.metric}"
+
+
+def as_number(value: Any) -> float | None:
+    """Return a Python number, a NumPy scalar or a one-element tensor as a float, all else as None."""
+    if not isinstance(value, numbers.Real) and hasattr(value, "item"):
+        try:
+            value = value.item()
+        except (TypeError, ValueError, RuntimeError):
+            return None
+    try:
+        return float(value) if isinstance(value, numbers.Real) else None
+    except OverflowError:
+        return None
+
+
+def history_points(history: Iterable[Mapping[str, Any]]) -> Iterator[Point]:
+    """Yield the points of a `log_history`, in the order they were logged."""
+    for entry in history:
+        yield from entry_points(entry, entry.get("step", 0))
+
+
+def entry_points(entry: Mapping[str, Any], step: int) -> Iterator[Point]:
+    """Yield the points of one call of `Trainer.log`, or of the metrics of one `predict()`."""
+    closing = is_closing_summary(entry)
+    prefix = None if closing else evaluation_prefix(entry)
+    for key, value in entry.items():
+        if key == "step":
+            continue
+        number = as_number(value)
+        if number is not None:
+            value = number
+        if closing:
+            # Trainer's closing train_loss is the mean of the whole run, not a point on the curve.
+            yield Point(TRAIN, SUMMARY, str(key), step, value)
+            continue
+        split, metric = _place_evaluated(str(key), prefix) if prefix else _place_logged(str(key))
+        group = _GROUPS.get(metric, CURVE)
+        if group != "progress" or prefix is None:
+            yield Point(split, group, metric, step, value)
+
+
+def is_closing_summary(entry: Mapping[str, Any]) -> bool:
+    return "total_flos" in entry and "train_runtime" in entry
+
+
+def evaluation_prefix(entry: Mapping[str, Any]) -> str | None:
+    """Return the `metric_key_prefix` of the evaluation that logged this entry, if one did.
+
+    Only the runtime key tells `wiki` + `long_loss` from `wiki_long` + `loss`.
+    """
+    if "loss" in entry:  # a training log has a train_runtime too when tokens are counted
+        return None
+    prefixes = [key.removesuffix("_runtime") for key in map(str, entry) if key.endswith("_runtime")]
+    timed = [prefix for prefix in prefixes if f"{prefix}_samples_per_second" in entry]
+    named = [prefix for prefix in prefixes if _NAMED_SPLIT.fullmatch(f"{prefix}_runtime")]
+    return min(timed or named, key=len, default=None)
+
+
+def _place_evaluated(key: str, prefix: str) -> tuple[str, str]:
+    split = TRAIN_SET if prefix == TRAIN else prefix
+    if key.startswith(f"{prefix}_"):
+        return split, key.removeprefix(f"{prefix}_")
+    # SFTTrainer leaves the dataset's name out of the metrics that it adds.
+    return split, key.removeprefix("eval_")
+
+
+def _place_logged(key: str) -> tuple[str, str]:
+    named = _NAMED_SPLIT.fullmatch(key)
+    if named is None or key == "train_loss":
+        return TRAIN, key
+    return named[1], named[2]
