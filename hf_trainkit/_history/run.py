@@ -1,0 +1,136 @@
+"""Finding and reading the trainer_state.json of a run."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+STATE_FILE = "trainer_state.json"
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+_EXPECTED = f"Give an output folder, a checkpoint or a {STATE_FILE}."
+
+RunPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    output_dir: Path
+    history: list[dict[str, Any]] = field(repr=False)  # every entry has an integer "step"
+    best_step: int | None  # by metric_for_best_model, where that was set
+    last_step: int
+    max_steps: int | None
+    callback_states: dict[str, Any] = field(repr=False)
+
+
+def load_run(path: RunPath) -> Run:
+    """Read an output folder, a checkpoint or a trainer_state.json. Raise ValueError for anything else."""
+    path = as_path(path)
+    if not path.is_dir():
+        return _read(path)
+    closing, checkpoints = path / STATE_FILE, _checkpoint_states(path)
+    if closing.is_file():
+        run = _read(closing)
+        # save_state() wrote this one, but the run may have been resumed since.
+        if not checkpoints or not _is_later(checkpoints[-1], closing, run.last_step):
+            return run
+    if not checkpoints:
+        raise ValueError(f"{path} holds no {STATE_FILE}, nor a checkpoint with one. {_advice(path)}")
+    try:
+        return _read(checkpoints[-1])
+    except ValueError as error:
+        if len(checkpoints) == 1:
+            raise
+        raise ValueError(f"{error} The checkpoint before it is {checkpoints[-2].parent}.") from None
+
+
+def as_path(path: RunPath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"A run is a path, such as trainer.args.output_dir, but got {type(path).__name__}.")
+    return Path(os.path.expanduser(path))
+
+
+def has_history(folder: Path) -> bool:
+    return (folder / STATE_FILE).is_file() or bool(_checkpoint_states(folder))
+
+
+def _checkpoint_step(name: str) -> int | None:
+    match = _CHECKPOINT.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def _checkpoint_states(folder: Path) -> list[Path]:
+    found = {file: _checkpoint_step(file.parent.name) for file in folder.glob(f"checkpoint-*/{STATE_FILE}")}
+    return [file for _, file in sorted((step, file) for file, step in found.items() if step is not None)]
+
+
+def _is_later(checkpoint_state: Path, closing: Path, closing_step: int) -> bool:
+    further = (_checkpoint_step(checkpoint_state.parent.name) or 0) > closing_step
+    return further and checkpoint_state.stat().st_mtime >= closing.stat().st_mtime
+
+
+def _advice(folder: Path) -> str:
+    inner = next((child for child in sorted(folder.iterdir()) if child.is_dir() and has_history(child)), None)
+    if inner:
+        return f"Name one of the runs inside it, such as {inner}."
+    return "Trainer writes one into each checkpoint, and when trainer.save_state() is called."
+
+
+def _read(file: Path) -> Run:
+    state = _parsed(file)
+    history = state.get("log_history") if isinstance(state, dict) else None
+    if not isinstance(history, list):
+        raise ValueError(f"{file} is not a Trainer's state: it has no log_history list. {_EXPECTED}")
+    for number, entry in enumerate(history, start=1):
+        step = _whole(entry.get("step")) if isinstance(entry, dict) else None
+        if step is None:
+            raise ValueError(f"{file} is damaged: entry {number:,} of its log_history has no step number.")
+        entry["step"] = step
+
+    folder = Path(os.path.abspath(file)).parent
+    output_dir = folder if _checkpoint_step(folder.name) is None else folder.parent
+    best_folder = re.split(r"[/\\]", str(state.get("best_model_checkpoint")).rstrip("/\\"))[-1]
+    callback_states = state.get("stateful_callbacks")
+    return Run(
+        name=output_dir.name if file.name == STATE_FILE else file.stem,
+        output_dir=output_dir,
+        history=history,
+        best_step=_whole(state.get("best_global_step")) or _checkpoint_step(best_folder),
+        last_step=_whole(state.get("global_step")) or (history[-1]["step"] if history else 0),
+        max_steps=_whole(state.get("max_steps")) or None,
+        callback_states=callback_states if isinstance(callback_states, dict) else {},
+    )
+
+
+def _parsed(file: Path) -> Any:
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(256)
+            # Looking first spares reading gigabytes of weights that were named by mistake.
+            opening = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1]
+            content = start + stream.read() if opening == b"{" else None
+    except FileNotFoundError:
+        raise ValueError(f"{file} does not exist. {_EXPECTED}") from None
+    except OSError as error:
+        raise ValueError(f"{file} cannot be read: {error.strerror}.") from None
+    if not opening:
+        raise ValueError(f"{file} is empty. Was the run killed while it saved, or the disk full?")
+    if content is None:
+        raise ValueError(f"{file} is not a Trainer's state: it is not a JSON object. {_EXPECTED}")
+    try:
+        return json.loads(content)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            raise ValueError(
+                f"{file} is not a Trainer's state: more follows its JSON on line {error.lineno:,}. {_EXPECTED}"
+            ) from None
+        raise ValueError(f"{file} is cut off or damaged: its JSON breaks on line {error.lineno:,}.") from None
+    except (ValueError, RecursionError):
+        raise ValueError(f"{file} is cut off or damaged: it is not readable as JSON.") from None
+
+
+def _whole(value: Any) -> int | None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return int(value) if is_number and 0 <= value < 2**53 and value == int(value) else None
