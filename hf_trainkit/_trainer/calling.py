@@ -5,8 +5,13 @@ stack in every event. This is the only module that looks there.
 """
 
 import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
 
 from transformers import Trainer
+
+T = TypeVar("T")
 
 
 def calling_trainer(member: object) -> Trainer | None:
@@ -14,15 +19,35 @@ def calling_trainer(member: object) -> Trainer | None:
 
     Do not keep the result: a callback that holds its Trainer keeps the model alive and cannot be pickled.
     """
+    for frame in _method_frames():
+        candidate = frame.f_locals.get("self")
+        if isinstance(candidate, Trainer) and _has_member(candidate, member):
+            return candidate
+    return None
+
+
+def fellow_callback(member: object, kind: type[T]) -> T | None:
+    """Return the callback of this kind in the same Trainer as `member`."""
+    trainer = calling_trainer(member)
+    callbacks = trainer.callback_handler.callbacks if trainer else ()
+    return next((callback for callback in callbacks if isinstance(callback, kind)), None)
+
+
+def running_argument(trainer: Trainer, method: str, name: str) -> Any:
+    """Return an argument of the call of `trainer.<method>` that is under way, or None."""
+    for frame in _method_frames():
+        if frame.f_code.co_name == method and frame.f_locals.get("self") is trainer:
+            return frame.f_locals.get(name)
+    return None
+
+
+def _method_frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
         # Reading f_locals copies them, so skip the frames that cannot be methods.
         if frame.f_code.co_varnames[:1] == ("self",):
-            candidate = frame.f_locals.get("self")
-            if isinstance(candidate, Trainer) and _has_member(candidate, member):
-                return candidate
+            yield frame
         frame = frame.f_back
-    return None
 
 
 def _has_member(trainer: Trainer, member: object) -> bool:

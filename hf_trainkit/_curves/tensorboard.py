@@ -1,0 +1,154 @@
+"""Train and eval curves on one TensorBoard chart."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from transformers import TrainerControl, TrainerState, TrainingArguments
+
+from hf_trainkit._curves.callback import CurveCallback, Start
+from hf_trainkit._curves.event_run import EventRun
+from hf_trainkit._curves.folders import dated_name, folder_name
+from hf_trainkit._curves.settings import public_settings
+from hf_trainkit._history.points import TRAIN, Point
+from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.calling import calling_trainer, running_argument
+from hf_trainkit._trainer.stored import stored_state
+from hf_trainkit._trainer.versions import chosen_logging_dir
+
+logger = get_logger(__name__)
+
+
+class CombinedTensorBoardCallback(CurveCallback):
+    """Draw training and validation on the same TensorBoard chart.
+
+    Each split has its own writer (`<log_dir>/train`, `/eval`, `/eval_<name>`, `/test`), and all
+    write the loss and every metric under one tag, `combined/<metric>`.
+
+    Args:
+        log_dir: Where to write. By default, where transformers would: under `<output_dir>/runs`.
+        tb_writers: Your own writers by split, such as `{"train": w1, "eval": w2}`. They stay open.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        *,
+        tb_writers: Mapping[str, SummaryWriter] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(log_dir, str | os.PathLike | None):
+            raise TypeError(f"log_dir must be a path, but is {log_dir!r}. Pass writers as tb_writers=.")
+        if tb_writers is not None and not (
+            isinstance(tb_writers, Mapping) and all(hasattr(w, "add_scalar") for w in tb_writers.values())
+        ):
+            raise TypeError(
+                f'tb_writers must be like {{"train": SummaryWriter(...), "eval": ...}}, but is {tb_writers!r}.'
+            )
+        self.log_dir = os.path.expanduser(log_dir) if log_dir else None
+        self.tb_writers = dict(tb_writers or {})
+        self._run = EventRun("", "")
+        self._announced_root: str | None = None
+        self._is_behind = False
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        try:
+            super().on_train_begin(args, state, control, **kwargs)
+        except OSError as error:
+            raise OSError(
+                f"CombinedTensorBoardCallback cannot write to {self._run.root} ({error}). "
+                "Pass a writable folder as log_dir."
+            ) from error
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._is_behind:
+            with self._contained():
+                self._run.catch_up(self._history(state), state.global_step)
+                self._is_behind = False
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        super().on_train_end(args, state, control, **kwargs)
+        self.on_save(args, state, control)
+        with self._contained():
+            self._run.close()
+
+    def _write_text(self, args: TrainingArguments, state: TrainerState, tag: str, text: str) -> None:
+        with self._contained():
+            self._follow(args, state, getattr(calling_trainer(self), "model", None))
+            self._run.write_text(tag, text, state.global_step)
+
+    def _open(self, start: Start, args: TrainingArguments, state: TrainerState, model: Any) -> None:
+        stored = stored_state(state, "tensorboard")
+        if start in (Start.FRESH, Start.RESUMED):
+            with suppress(OSError):
+                self._run.close()
+            self._run = self._new_run(args, state)
+            self._is_behind = self._has_warned = False
+        if start is Start.RESUMED and stored:
+            self._run.continue_in(stored["folder"], stored["id"])
+        if start in (Start.RESUMED, Start.RETRY):
+            self._run.catch_up(self._history(state), state.global_step)
+        if state.max_steps:
+            for tag, values in public_settings(args, model).items():
+                self._run.write_text(tag, json.dumps(values, indent=2), state.global_step)
+        self._note_folder(state)
+
+    def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
+        if self._training and self._is_behind:
+            return
+        self._run.write(points)
+        self._note_folder(state)
+        if not self._training:
+            self._run.close()
+
+    def _on_failure(self, error: Exception) -> str:
+        self._is_behind = True
+        with suppress(Exception):
+            self._run.close()
+        return (
+            f"CombinedTensorBoardCallback cannot write to {self._run.folder} ({error}). The run goes on. "
+            "The curves are filled in at the next checkpoint or at the end if the folder is writable "
+            "by then, and otherwise by `hf-trainkit backfill`."
+        )
+
+    def _new_run(self, args: TrainingArguments, state: TrainerState) -> EventRun:
+        root = self.log_dir or self._folder_of_writers() or chosen_logging_dir(args)
+        name = "" if root else dated_name()
+        if state.is_hyper_param_search:
+            name = os.path.join(name, folder_name(self._trial_name(state)))
+        if self.tb_writers and self._state and self._state.global_step > state.global_step == 0:
+            logger.warning(
+                "This run is drawn over the last one, because both use the same tb_writers. "
+                "Pass log_dir instead to get a folder for each."
+            )
+        return EventRun(root or os.path.join(args.output_dir, "runs"), name, self.tb_writers)
+
+    def _folder_of_writers(self) -> str | None:
+        """Splits without a writer go beside the caller's, if those are laid out as ours are."""
+        if TRAIN not in self.tb_writers:
+            return None
+        parent, name = os.path.split(str(self.tb_writers[TRAIN].get_logdir()).rstrip("/\\"))
+        return (parent or os.curdir) if name == TRAIN else None
+
+    def _trial_name(self, state: TrainerState) -> str:
+        trainer = calling_trainer(self)
+        number = getattr(trainer and running_argument(trainer, "train", "trial"), "number", None)
+        return state.trial_name or ("trial" if number is None else f"trial-{number}")
+
+    def _note_folder(self, state: TrainerState) -> None:
+        if not self._run.has_folder:
+            return
+        stored_state(state, "tensorboard").update(id=self._run.id, folder=self._run.name)
+        if self._announced_root != self._run.root:
+            self._announced_root = self._run.root
+            logger.info("See the curves with: tensorboard --logdir %s", shlex.quote(self._run.root))
