@@ -27,7 +27,7 @@ _SETTINGS = (
     "context_length",
 )
 _OWN_SETTINGS = {
-    "encoder": ("max_encoder_position_embeddings", "max_source_positions"),
+    "encoder": ("max_encoder_position_embeddings", "max_position_embeddings", "max_source_positions"),
     "decoder": ("max_decoder_position_embeddings", "max_target_positions"),
 }
 
@@ -186,7 +186,7 @@ def _prophetnet(limit: LengthLimit, stack: _Stack) -> LengthLimit:
 
 def _reformer(limit: LengthLimit, stack: _Stack) -> LengthLimit:
     config = stack.config
-    if config.axial_pos_embds and (grid := math.prod(config.axial_pos_shape)) < limit.tokens:
+    if config.axial_pos_embds and (grid := math.prod(config.axial_pos_shape)) < (limit.tokens or 0):
         limit = LengthLimit(grid, True, f"config.axial_pos_shape holds {grid:,} positions")
     chunk = math.lcm(*(getattr(config, f"{kind}_attn_chunk_length") for kind in config.attn_layers))
     return _in_whole_blocks(limit._replace(hard=True), chunk)

@@ -1,0 +1,162 @@
+"""The sequence-length guard."""
+
+from numbers import Integral
+from typing import Any, Literal
+
+from torch import nn
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
+
+from hf_trainkit._length.collator import GuardedCollator
+from hf_trainkit._length.errors import SequenceLengthError
+from hf_trainkit._length.layout import read_layout
+from hf_trainkit._length.limit import length_limit
+from hf_trainkit._length.reporter import Reporter
+from hf_trainkit._length.review import Reviewer
+from hf_trainkit._length.rules import read_rules
+from hf_trainkit._length.truncate import Truncator
+from hf_trainkit._trainer import loaders
+from hf_trainkit._trainer.calling import calling_trainer
+
+_ATTACH = "Call guard.attach(trainer) before train(), evaluate() or predict()."
+
+
+class SequenceLengthGuardCallback(TrainerCallback, loaders.LoaderWatcher):
+    """Stops a run with over-long rows before its first step, or cuts them so that it works.
+
+        Trainer(..., callbacks=[SequenceLengthGuardCallback()])
+
+    It also names token ids beyond the embedding table, class labels beyond `num_labels`, rows with
+    nothing to learn from, and an end token that is masked as padding.
+
+    Args:
+        on_overflow: "raise" for a `SequenceLengthError` (a warning where the model would not crash), or
+            "truncate" to cut rows as the tokenizer would have.
+        max_length: Used as a hard limit in place of the model's own.
+    """
+
+    _loader_errors = (SequenceLengthError,)
+
+    def __init__(
+        self, on_overflow: Literal["raise", "truncate"] = "raise", *, max_length: int | None = None
+    ) -> None:
+        if on_overflow not in ("raise", "truncate"):
+            raise ValueError(f'on_overflow must be "raise" or "truncate". Received: {on_overflow!r}')
+        is_count = isinstance(max_length, Integral) and not isinstance(max_length, bool) and max_length > 0
+        if max_length is not None and not is_count:
+            raise ValueError(f"max_length must be a positive integer. Received: {max_length!r}")
+        self.on_overflow = on_overflow
+        self.max_length = None if max_length is None else int(max_length)
+        self._reporter = Reporter()
+        self._evaluating: str | None = None
+
+    def attach(self, trainer: Trainer) -> None:
+        """Guard `trainer`, and join its callbacks. For a Trainer that is already built, or cannot be found."""
+        if not any(callback is self for callback in trainer.callback_handler.callbacks):
+            trainer.add_callback(self)
+        loaders.watch_loaders(trainer)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if trainer := calling_trainer(self):
+            self.attach(trainer)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        model, loader = kwargs["model"], kwargs.get("train_dataloader")
+        datasets = {}
+        if trainer := calling_trainer(self):
+            self.attach(trainer)
+            sets = trainer.eval_dataset
+            datasets = (
+                {f"eval_{name}": s for name, s in sets.items()} if isinstance(sets, dict) else {"eval": sets}
+            )
+        else:
+            self._reporter.warn(
+                "SequenceLengthGuardCallback cannot reach its Trainer, so it guards the training data only: "
+                f"the eval sets, evaluate() and predict() are unguarded. {_ATTACH}"
+            )
+        self._warn_of_unsafe_max_length(model)
+        reviewer = self._guard(loader, "train", model, kwargs.get("processing_class"), args, trainer)
+        datasets = {"train": _dataset_of(loader), **datasets}
+        self._reporter.announce([reviewer.review(data, split) for split, data in datasets.items()])
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._reporter.poll("train")
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._evaluating:
+            self._reporter.poll(self._evaluating)
+            return
+        self._reporter.warn(
+            f"This evaluation is unguarded: it began before the length guard was attached. {_ATTACH}"
+        )
+        if trainer := calling_trainer(self):
+            self.attach(trainer)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._reporter.close("train")
+
+    def _on_loader(self, trainer: Trainer, loader: Any, split: str) -> None:
+        self._guard(loader, split, trainer.model, trainer.processing_class, trainer.args, trainer)
+
+    def _on_evaluation_begin(self, trainer: Trainer, loader: Any, split: str) -> None:
+        split = self._evaluating = _apart_from_training(split)
+        reviewer = self._guard(loader, split, trainer.model, trainer.processing_class, trainer.args, trainer)
+        # During training, the eval sets were reviewed before the first step.
+        if not trainer.is_in_train:
+            self._warn_of_unsafe_max_length(trainer.model)
+            self._reporter.announce([reviewer.review(_dataset_of(loader), split)])
+
+    def _on_evaluation_end(self, split: str) -> None:
+        self._reporter.close(_apart_from_training(split))
+
+    def _guard(
+        self, loader: Any, split: str, model: nn.Module, processor: Any, args: Any, trainer: Trainer | None
+    ) -> Reviewer:
+        """Put the checks into `loader`. Each time anew: the model may have been replaced or resized."""
+        inner = loaders.torch_loader(loader)
+        collator: Any = (
+            loaders.users_collator(inner) if inner is not None else getattr(trainer, "data_collator", None)
+        )
+        if isinstance(collator, GuardedCollator):
+            collator = collator.__wrapped__
+        tokenizer = _tokenizer_among(processor, collator)
+        rules = read_rules(model, tokenizer, self.max_length, bool(trainer and loaders.has_own_loss(trainer)))
+        truncator = None
+        if inner is None:
+            self._reporter.warn(
+                f"The {split} loader is no torch DataLoader, so its batches are neither checked nor cut."
+            )
+        else:
+            truncator = Truncator(rules, read_layout(tokenizer)) if self.on_overflow == "truncate" else None
+            ledger = self._reporter.ledger(split, inner.num_workers, rules)
+            loaders.replace_users_collator(inner, GuardedCollator(collator, rules, truncator, split, ledger))
+        return Reviewer(
+            rules, truncator, collator, loaders.used_columns(trainer) if trainer else None, args.device
+        )
+
+    def _warn_of_unsafe_max_length(self, model: nn.Module) -> None:
+        if self.max_length is None:
+            return
+        own = length_limit(model)
+        if own.hard and own.tokens is not None and own.tokens < self.max_length:
+            self._reporter.warn(
+                f"max_length={self.max_length} lets through rows that will probably crash the model, "
+                f"which accepts {own.tokens:,} tokens: {own.reason}."
+            )
+
+
+def _apart_from_training(prefix: str) -> str:
+    """Return a name for an evaluation, which under the prefix "train" would share the training loader's."""
+    return "train_eval" if prefix == "train" else prefix
+
+
+def _dataset_of(loader: Any) -> Any:
+    inner = loaders.torch_loader(loader)
+    return getattr(loader if inner is None else inner, "dataset", None)
+
+
+def _tokenizer_among(*holders: Any) -> PreTrainedTokenizerBase | None:
+    for holder in holders:
+        for candidate in (holder, getattr(holder, "tokenizer", None)):
+            if isinstance(candidate, PreTrainedTokenizerBase):
+                return candidate
+    return None

@@ -1,0 +1,151 @@
+"""Which tokens of a sequence its tokenizer would keep.
+
+[CLS] first text [SEP] second text [SEP]
+opening          middle            closing
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Template:
+    opening: int = 0
+    middle: tuple[int, ...] = ()
+    closing: int = 0
+    second_has_own_type: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The defaults stand for no tokenizer: the end is cut off."""
+
+    single: Template = Template()
+    pair: Template | None = None
+    special_ids: frozenset[int] = frozenset()
+    pad_id: int | None = None
+    cuts_left: bool = False
+    odd_token_to_first: bool = False
+
+    def keep(self, ids: np.ndarray, limit: int, types: np.ndarray | None, may_be_pair: bool) -> np.ndarray:
+        """Return the indices of the `limit` tokens that stay, or of more if special tokens leave no room."""
+        everything = np.arange(len(ids))
+        if (
+            may_be_pair
+            and self.pair
+            and (cut := self._keep_of_pair(ids, limit, types, self.pair)) is not None
+        ):
+            return cut
+        start, stop = self.text_span(ids)
+        room = limit - start - (len(ids) - stop)
+        return np.concatenate(
+            [everything[:start], self._shorten(everything[start:stop], room), everything[stop:]]
+        )
+
+    def text_span(self, ids: np.ndarray, template: Template | None = None) -> tuple[int, int]:
+        """Return where the opening special tokens end, and where the closing ones start."""
+        template = template or self.single
+        start = self._special_run(ids[: template.opening])
+        # At least one, for the end token that users add where the tokenizer adds none.
+        return start, len(ids) - self._special_run(ids[start:][::-1][: max(template.closing, 1)])
+
+    def _special_run(self, ids: np.ndarray) -> int:
+        return next((i for i, token in enumerate(ids.tolist()) if token not in self.special_ids), len(ids))
+
+    def _keep_of_pair(
+        self, ids: np.ndarray, limit: int, types: np.ndarray | None, pair: Template
+    ) -> np.ndarray | None:
+        start, stop = self.text_span(ids, pair)
+        width = len(pair.middle)
+        if stop - start < width:
+            return None
+        matches = np.ones(stop - start - width + 1, bool)
+        for shift, token in enumerate(pair.middle):
+            matches &= ids[start + shift :][: len(matches)] == token
+        places = start + np.flatnonzero(matches)
+        if types is not None and pair.second_has_own_type:
+            # The text may spell a separator out, but the types change only at the real one.
+            changes = start + 1 + np.flatnonzero(np.diff(types[start:]))[:1]
+            places = (
+                places[(places <= changes[0]) & (changes[0] <= places + width)][-1:]
+                if len(changes)
+                else changes
+            )
+        if len(places) != 1:
+            return None
+        everything, middle = np.arange(len(ids)), int(places[0])
+        first, second = everything[start:middle], everything[middle + width : stop]
+        first_room, second_room = self._share(
+            len(first), len(second), limit - (len(ids) - len(first) - len(second))
+        )
+        return np.concatenate(
+            [
+                everything[:start],
+                self._shorten(first, first_room),
+                everything[middle : middle + width],
+                self._shorten(second, second_room),
+                everything[stop:],
+            ]
+        )
+
+    def _share(self, first: int, second: int, room: int) -> tuple[int, int]:
+        """The longer text loses tokens until they are level, and then both do."""
+        if 2 * min(first, second) <= room:
+            return (first, room - first) if first <= second else (room - second, second)
+        half = room // 2
+        return (room - half, half) if self.odd_token_to_first or first > second else (half, room - half)
+
+    def _shorten(self, indices: np.ndarray, room: int) -> np.ndarray:
+        room = min(max(room, 0), len(indices))
+        return indices[len(indices) - room :] if self.cuts_left else indices[:room]
+
+
+def read_layout(tokenizer: Any) -> Layout:
+    """Learn the layout from how the tokenizer encodes two short texts."""
+    if tokenizer is None:
+        return Layout()
+    with _settings_kept(tokenizer):
+        single, added = _template(tokenizer, "a")
+        pair, added_to_pair = _template(tokenizer, "a", "a")
+    special_ids = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id, tokenizer.mask_token_id}
+    # GPT-2's end token is its unknown token as well.
+    special_ids |= added | added_to_pair | {tokenizer.eos_token_id}
+    return Layout(
+        single=single or Template(opening=1),
+        pair=pair if pair and (pair.middle or pair.second_has_own_type) else None,
+        special_ids=frozenset(special_ids - {None}),
+        pad_id=None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id,
+        cuts_left=tokenizer.truncation_side == "left",
+        odd_token_to_first=not tokenizer.is_fast,
+    )
+
+
+def _template(tokenizer: Any, *texts: str) -> tuple[Template | None, set[int]]:
+    try:
+        encoded = tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=True)
+        ids, added, types = encoded["input_ids"], encoded["special_tokens_mask"], encoded["token_type_ids"]
+        text = [index for index, is_added in enumerate(added) if not is_added]
+        start, stop = text[0], text[-1] + 1
+    except Exception:
+        return None, set()  # Tokenizers for tables and pages take more than text.
+    middle = tuple(ids[index] for index in range(start, stop) if added[index])
+    template = Template(start, middle, len(ids) - stop, types[start] != types[stop - 1])
+    return template, {token for token, is_added in zip(ids, added, strict=True) if is_added}
+
+
+@contextmanager
+def _settings_kept(tokenizer: Any) -> Iterator[None]:
+    """A fast tokenizer remembers its last call's truncation and padding, and saves them in tokenizer.json."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    truncation, padding = getattr(backend, "truncation", None), getattr(backend, "padding", None)
+    try:
+        yield
+    finally:
+        if backend is not None and truncation:
+            backend.enable_truncation(**truncation)
+        if backend is not None and padding:
+            backend.enable_padding(**padding)

@@ -1,0 +1,81 @@
+"""Saying each thing once, on the main process, whichever rank or loader worker found it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from hf_trainkit._length import messages
+from hf_trainkit._length.collator import Ledger
+from hf_trainkit._length.errors import SequenceLengthError
+from hf_trainkit._length.faults import Fault, Kind
+from hf_trainkit._length.review import Review
+from hf_trainkit._length.rules import Rules
+from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.ranks import from_every_rank, is_main_process, raise_on_every_rank
+
+logger = get_logger(__name__)
+
+
+class Reporter:
+    def __init__(self) -> None:
+        # Kept for good, since persistent workers go on writing to the ledger that they started with.
+        self._ledgers: dict[str, dict[int, Ledger]] = defaultdict(dict)
+        self._rules: dict[str, Rules] = {}
+        self._known: dict[str, set[Kind]] = defaultdict(set)
+        self._counted: set[str] = set()
+        self._said: set[str] = set()
+
+    def ledger(self, split: str, workers: int, rules: Rules) -> Ledger:
+        self._rules[split] = rules
+        if workers not in self._ledgers[split]:
+            self._ledgers[split][workers] = Ledger(workers)
+        return self._ledgers[split][workers]
+
+    def warn(self, text: str) -> None:
+        if text not in self._said and is_main_process():
+            logger.warning(text)
+        self._said.add(text)
+
+    def announce(self, reviews: list[Review]) -> None:
+        """Every rank must call it. Raises on all of them if any has an error."""
+        texts = [text for review in reviews for text in review.errors]
+        raise_on_every_rank(SequenceLengthError("\n\n".join(texts)) if texts else None)
+        for review in reviews:
+            self._known[review.split] = set()
+            self._counted.discard(review.split)
+            for ledger in self._ledgers[review.split].values():
+                ledger.clear()
+        for ranks_reviews in from_every_rank(reviews):
+            for review in ranks_reviews:
+                self._known[review.split] |= review.kinds
+                if review.counted_cuts:
+                    self._counted.add(review.split)
+                for text in review.warnings:
+                    self.warn(text)
+
+    def poll(self, split: str) -> None:
+        """Pass on what this rank's batches have shown. Cheap enough for every step."""
+        self._warn_of(split, self._faults(split))
+
+    def close(self, split: str) -> None:
+        """Every rank must call it."""
+        cuts = [ledger.cuts() for ledger in self._ledgers[split].values()]
+        rows = tokens = 0
+        for ranks_faults, ranks_cuts in from_every_rank((self._faults(split), cuts)):
+            self._warn_of(split, ranks_faults)
+            rows += sum(count for count, _ in ranks_cuts)
+            tokens += sum(count for _, count in ranks_cuts)
+        if rows and split not in self._counted:
+            self.warn(messages.describe_cuts_made(rows, tokens, split))
+        for ledger in self._ledgers[split].values():
+            ledger.clear()
+
+    def _faults(self, split: str) -> list[Fault]:
+        return [fault for ledger in self._ledgers[split].values() for fault in ledger.faults()]
+
+    def _warn_of(self, split: str, faults: Iterable[Fault]) -> None:
+        for fault in faults:
+            if fault.kind not in self._known[split]:
+                self._known[split].add(fault.kind)
+                # Only training suffers from it.
+                if fault.kind is not Kind.END_IS_PAD or split == "train":
+                    self.warn(messages.describe(fault, split, self._rules[split]))

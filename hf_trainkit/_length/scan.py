@@ -1,0 +1,124 @@
+"""Running the checks over a whole dataset, a block at a time."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from hf_trainkit._length.columns import CHECKED_COLUMNS, Column, from_arrow, from_rows
+from hf_trainkit._length.faults import Kind, Offenders, find_offenders
+from hf_trainkit._length.rules import Rules
+from hf_trainkit._length.untouched import holds_iterator, untouched
+
+ARROW_BLOCK_ROWS = 8192
+PYTHON_BLOCK_ROWS = 256
+# A dataset that decodes or tokenizes each row on demand could take as long to read as to train on.
+PYTHON_SECONDS = 30.0
+# Below this share of the stored rows, fetching the selected ones is cheaper than reading all.
+_SPARSE_SELECTION = 0.01
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The first `rows` rows were read. Only offending rows are remembered, by their index in the dataset."""
+
+    rows: int
+    offenders: list[Offenders]
+
+
+def scan_dataset(
+    dataset: Any, rules: Rules, device: torch.device, used: Collection[str] | None = None
+) -> Scan:
+    """`used` names the columns that reach the collator. What cannot be read in advance gives 0 rows."""
+    names = [name for name in CHECKED_COLUMNS if used is None or name in used]
+    if isinstance(dataset, datasets.Dataset):
+        return _scan_arrow(dataset, rules, names)
+    is_stream = isinstance(dataset, IterableDataset | datasets.IterableDataset)
+    if is_stream or not isinstance(dataset, Sized) or holds_iterator(dataset):
+        return Scan(0, [])
+    with untouched(dataset, device):
+        return _scan_blocks(_python_blocks(dataset, names), rules)
+
+
+def _scan_arrow(dataset: datasets.Dataset, rules: Rules, names: list[str]) -> Scan:
+    shown = dataset.format
+    visible = dataset.column_names if shown["output_all_columns"] else shown["columns"]
+    names = [name for name in names if name in visible]
+    # Under with_transform, the stored rows are not the ones that the collator gets.
+    if shown["type"] == "custom" or not names:
+        return Scan(0, [])
+    table, mapping = dataset.data.table.select(names), dataset._indices
+    if mapping is not None and len(dataset) < _SPARSE_SELECTION * len(table):
+        selected = dataset.with_format("arrow", columns=names).iter(ARROW_BLOCK_ROWS)
+        return _scan_blocks((b for part in selected for b in _arrow_blocks(part.combine_chunks())), rules)
+    stored = _scan_blocks(_arrow_blocks(table), rules)
+    if mapping is None:
+        return stored
+    # shuffle, select and filter leave the table alone, and keep a mapping from their rows to its rows.
+    mapped = (_through_mapping(offenders, mapping.table, len(table)) for offenders in stored.offenders)
+    return Scan(len(dataset), [offenders for offenders in mapped if len(offenders.rows)])
+
+
+def _arrow_blocks(table: Any) -> Iterator[tuple[int, dict[str, Column]]]:
+    names = table.column_names
+    for batch in table.to_reader(ARROW_BLOCK_ROWS):
+        if batch.num_rows:
+            yield batch.num_rows, dict(zip(names, map(from_arrow, batch.columns), strict=True))
+
+
+def _through_mapping(stored: Offenders, mapping: Any, stored_rows: int) -> Offenders:
+    # A table of bounded size that rules out nearly every row, since a binary search for each is slow.
+    slots = 1 << min(stored_rows.bit_length(), 16)
+    suspect = np.zeros(slots, bool)
+    suspect[stored.rows & (slots - 1)] = True
+    rows, values, start = [stored.rows[:0]], [stored.values[:0]], 0
+    for batch in mapping.to_reader(ARROW_BLOCK_ROWS):
+        sources = batch.column(0).to_numpy().astype(np.int64)
+        candidates = np.flatnonzero(suspect[sources & (slots - 1)])
+        places = np.searchsorted(stored.rows, sources[candidates]).clip(max=len(stored.rows) - 1)
+        hits = stored.rows[places] == sources[candidates]
+        if hits.any():
+            rows.append(start + candidates[hits])
+            values.append(stored.values[places[hits]])
+        start += len(sources)
+    return Offenders(stored.kind, np.concatenate(rows), np.concatenate(values))
+
+
+def _python_blocks(dataset: Any, names: list[str]) -> Iterator[tuple[int, dict[str, Column]]]:
+    deadline = time.monotonic() + (np.inf if isinstance(dataset, list | tuple) else PYTHON_SECONDS)
+    start, size = 0, len(dataset)
+    while start < size and time.monotonic() < deadline:
+        # Blocks start small, to see early that rows are slow or hold no tokens.
+        stop = min(size, start + min(start + 1, PYTHON_BLOCK_ROWS))
+        try:
+            rows = [_checked_cells(dataset[index], names) for index in range(start, stop)]
+            present = [name for name in names if all(name in row for row in rows)]
+            block = {name: from_rows([row[name] for row in rows]) for name in present}
+        except Exception:
+            return  # It may only work in a loader worker. If it is broken, Trainer will say so.
+        if "input_ids" not in block:
+            return
+        yield stop - start, block
+        start = stop
+
+
+def _checked_cells(row: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    return {name: row[name] for name in names if row.get(name) is not None}
+
+
+def _scan_blocks(blocks: Iterable[tuple[int, dict[str, Column]]], rules: Rules) -> Scan:
+    rows, values = defaultdict(list), defaultdict(list)
+    start = 0
+    for size, block in blocks:
+        for found in find_offenders(block, rules):
+            rows[found.kind].append(found.rows + start)
+            values[found.kind].append(found.values)
+        start += size
+    kinds = [kind for kind in Kind if kind in rows]
+    return Scan(start, [Offenders(k, np.concatenate(rows[k]), np.concatenate(values[k])) for k in kinds])
