@@ -1,0 +1,107 @@
+"""The flags for reading chats, and the account of a read, shared by `prepare` and `finetune`."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from hf_trainkit._chats import formats
+from hf_trainkit._chats.options import COLUMN_KINDS, DATE_ORDERS, DEFAULT_GAP_HOURS, Options
+from hf_trainkit._chats.read import Chats, gather
+from hf_trainkit._chats.speakers import ASSISTANT
+from hf_trainkit._text import counted, printable
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_SPEAKERS_SHOWN = 8
+
+
+def add_chat_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="+", metavar="DATA", help="chat exports: files, folders, globs or zips")
+    group = parser.add_argument_group("reading chats")
+    group.add_argument(
+        "--assistant",
+        action="append",
+        metavar="NAME",
+        help="the person whom the bot learns to be; repeat it for their other names",
+    )
+    group.add_argument(
+        "--format",
+        choices=formats.NAMES,
+        metavar="FORMAT",
+        help=f"one of {', '.join(formats.NAMES)} (default: by each file's content)",
+    )
+    group.add_argument(
+        "--gap_hours",
+        type=float,
+        default=DEFAULT_GAP_HOURS,
+        metavar="HOURS",
+        help="a longer silence starts a new dialogue (default: %(default)g)",
+    )
+    group.add_argument("--redact", action="store_true", help="mask e-mail addresses, phone numbers and links")
+    group.add_argument("--date_order", choices=DATE_ORDERS, help="how to read a date such as 01/02/03")
+    group.add_argument("--encoding", help="for files that are not UTF-8, such as cp1252 (default: detected)")
+    group.add_argument(
+        "--columns",
+        type=_columns,
+        metavar="KIND=HEADER,...",
+        help=f"a table's own headers, such as speaker=Who,text=Said; the kinds are {', '.join(COLUMN_KINDS)}",
+    )
+
+
+def _columns(text: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in text.split(",")]
+    if not all(equals for _, equals, _ in pairs):
+        raise argparse.ArgumentTypeError(f"expected pairs such as speaker=Who,text=Said, not {text!r}")
+    return {kind.strip(): header for kind, _, header in pairs}
+
+
+def load_chats(namespace: argparse.Namespace) -> "Dataset":
+    """Read the chats that the flags describe, and print what was found."""
+    return read_and_report(namespace).dialogues.to_dataset()
+
+
+def read_and_report(namespace: argparse.Namespace) -> Chats:
+    options = Options(
+        assistant=tuple(namespace.assistant or ()),
+        format=namespace.format,
+        gap_hours=namespace.gap_hours,
+        redact=namespace.redact,
+        date_order=namespace.date_order,
+        encoding=namespace.encoding,
+        columns=namespace.columns or {},
+    )
+    chats = gather(namespace.data, options, progress=True)
+    for label, text in _account(chats, redacted=options.redact):
+        print(f"{label:<11}{showable(text)}")
+    return chats
+
+
+def showable(text: str) -> str:
+    """Make chat text safe for the terminal, including one whose encoding has no emoji."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _account(chats: Chats, *, redacted: bool) -> list[tuple[str, str]]:
+    dialogues = chats.dialogues
+    files = ", ".join(f"{title} ({counted(count, 'file')})" for title, count in chats.files.items())
+    if chats.skipped_files:
+        files += f"; {counted(chats.skipped_files, 'other file')} skipped"
+    lines = [("Format", files)]
+
+    speakers = sorted(chats.speakers.most_common(), key=lambda entry: entry[0][1] != ASSISTANT)
+    for position, ((name, role), count) in enumerate(speakers[:_SPEAKERS_SHOWN]):
+        who = name if name == role else f"{name} ({role})"
+        lines.append(("" if position else "Speakers", f"{who}: {counted(count, 'message')}"))
+    if len(speakers) > _SPEAKERS_SHOWN:
+        lines.append(("", f"and {len(speakers) - _SPEAKERS_SHOWN:,} more"))
+
+    counts = f"{len(dialogues):,}, with {counted(len(dialogues.roles), 'turn')}"
+    counts += f" from {counted(chats.speakers.total(), 'message')}"
+    if silent := sum(ASSISTANT not in dialogues.roles_of(index) for index in range(len(dialogues))):
+        counts += f"; the assistant says nothing in {silent:,}"
+    lines += [("Dialogues", counts), ("Dropped", chats.describe_drops())]
+    if redacted:
+        lines.append(("Redacted", counted(chats.redacted_turns, "turn")))
+    return lines
