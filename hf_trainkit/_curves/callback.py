@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_trainkit._history.points import Point, as_number
+from hf_trainkit._history.points import Point, as_number, is_closing_summary
 from hf_trainkit._history.timeline import Timeline
 from hf_trainkit._log import get_logger
 
@@ -65,9 +65,13 @@ class CurveCallback(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        logs = kwargs.get("logs") or {}
         if state.log_history:
-            _make_numbers_plain(state.log_history[-1])
-        self._record(kwargs.get("logs"), args, state, kwargs.get("model"))
+            _make_numbers_plain(last := state.log_history[-1])
+            # PrinterCallback removes total_flos, by which the closing summary is known, from the logs.
+            if is_closing_summary(last) and "train_runtime" in logs:
+                logs = {**last, **logs}
+        self._record(logs, args, state, kwargs.get("model"))
 
     def on_predict(
         self,
