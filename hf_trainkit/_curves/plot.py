@@ -17,7 +17,7 @@ from hf_trainkit._curves.plot_style import BEST, NON_FINITE, Styles, dress_panel
 from hf_trainkit._files import replacing
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.run import Run, RunPath, as_path, load_run
-from hf_trainkit._history.series import Series, history_series
+from hf_trainkit._history.series import Curves, Series
 
 _PANEL_INCHES = (3.9, 2.9)
 
@@ -91,7 +91,7 @@ def _load(runs: RunPath | Iterable[RunPath]) -> list[_Plotted]:
     loaded = [load_run(path) for path in paths]
     plotted = []
     for path, run, name in zip(paths, loaded, _distinct_names(loaded), strict=True):
-        series = list(history_series(run.history, run.best_step).values())
+        series = list(Curves(run.history, run.best_step))
         if not any(line.group == CURVE for line in series):
             raise ValueError(
                 f"{path} logged no loss or metric in its {run.last_step:,} steps. "
@@ -115,8 +115,8 @@ def _distinct_names(runs: list[Run]) -> list[str]:
 def _lowest_eval_loss(series: list[Series]) -> int | None:
     for line in series:
         if line.held_out and line.metric == "loss" and len(line.steps) > 1:
-            finite = [pair for pair in zip(line.values, line.steps, strict=True) if math.isfinite(pair[0])]
-            return min(finite)[1] if finite else None
+            finite = line.finite()
+            return finite.steps[finite.values.index(min(finite.values))] if finite.steps else None
     return None
 
 
@@ -146,7 +146,8 @@ def _draw_run(
     for line in lines:
         style = styles.of(run.name, line.split)
         # The same span of steps for every line, so that a sparse eval curve does not lag behind.
-        draw_series(axes, line, style, smooth ** max(usual_gap(line) / finest, 1), first_step)
+        weight = 0 if metric == "learning_rate" else smooth ** max(usual_gap(line) / finest, 1)
+        draw_series(axes, line, style, weight, first_step)
         if mark_non_finite(axes, line, style["color"], first_step):
             marks["NaN or infinite"] = Line2D([], [], color="black", **NON_FINITE)
     if lines and run.best_step is not None and run.best_step >= first_step:

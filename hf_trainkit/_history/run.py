@@ -18,6 +18,7 @@ RunPath = str | os.PathLike[str]
 class Run:
     name: str
     output_dir: Path
+    state_file: Path
     history: list[dict[str, Any]] = field(repr=False)  # every entry has an integer "step"
     best_step: int | None  # by metric_for_best_model, where that was set
     last_step: int
@@ -96,6 +97,7 @@ def _read(file: Path) -> Run:
     return Run(
         name=output_dir.name if file.name == STATE_FILE else file.stem,
         output_dir=output_dir,
+        state_file=file,
         history=history,
         best_step=_whole(state.get("best_global_step")) or _checkpoint_step(best_folder),
         last_step=_whole(state.get("global_step")) or (history[-1]["step"] if history else 0),
@@ -123,9 +125,8 @@ def _parsed(file: Path) -> Any:
         return json.loads(content)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
-            raise ValueError(
-                f"{file} is not a Trainer's state: more follows its JSON on line {error.lineno:,}. {_EXPECTED}"
-            ) from None
+            reason = f"more follows its JSON on line {error.lineno:,}"
+            raise ValueError(f"{file} is not a Trainer's state: {reason}. {_EXPECTED}") from None
         raise ValueError(f"{file} is cut off or damaged: its JSON breaks on line {error.lineno:,}.") from None
     except (ValueError, RecursionError):
         raise ValueError(f"{file} is cut off or damaged: it is not readable as JSON.") from None

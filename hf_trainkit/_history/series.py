@@ -1,12 +1,14 @@
 """Gathering a history's points into one series of numbers per split and metric."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 from hf_trainkit._history.points import (
-    SUMMARY,
+    CURVE,
     TRAIN,
     TRAIN_SAMPLE,
     TRAIN_SET,
@@ -33,6 +35,18 @@ class Series:
     def held_out(self) -> bool:
         return is_held_out(self.split)
 
+    def at(self, step: int) -> float | None:
+        """Return the latest value up to `step`."""
+        index = bisect_right(self.steps, step)
+        return self.values[index - 1] if index else None
+
+    def last(self, count: int) -> "Series":
+        return replace(self, steps=self.steps[-count:], values=self.values[-count:])
+
+    def finite(self) -> "Series":
+        kept = list(map(math.isfinite, self.values))
+        return replace(self, steps=list(compress(self.steps, kept)), values=list(compress(self.values, kept)))
+
 
 def is_held_out(split: str) -> bool:
     # eval_dataset={"train": ...} is how people score their training rows.
@@ -47,43 +61,54 @@ def is_hidden_nan(entry: Mapping[str, Any]) -> bool:
     return grad_norm is not None and not math.isfinite(grad_norm)
 
 
-def history_series(
-    history: Iterable[Mapping[str, Any]], best_step: int | None = None
-) -> dict[tuple[str, str], Series]:
-    """Return the series by (split, metric), in the order they first appear."""
-    series: dict[tuple[str, str], Series] = {}
-    # A long history repeats a few sets of keys, so each set is placed only once.
-    layouts: dict[tuple[str, ...], list[tuple[str, Series]]] = {}
-    closed_at = None
-    for entry in history:
-        step = entry["step"]
+class Curves:
+    """The series of one run, which grow as entries are added."""
+
+    def __init__(self, history: Iterable[Mapping[str, Any]] = (), best_step: int | None = None) -> None:
+        self._best_step = best_step
+        self._closed_at: int | None = None
+        self._series: dict[tuple[str, str], Series] = {}
+        # A long history repeats a few sets of keys, so each set is placed only once.
+        self._layouts: dict[tuple[str, ...], list[tuple[str, Series]]] = {}
+        for entry in history:
+            self.add(entry, entry.get("step", 0))
+
+    def __iter__(self) -> Iterator[Series]:
+        return (line for line in self._series.values() if line.steps)
+
+    def get(self, metric: str, split: str = TRAIN) -> Series:
+        """Return the series, which is empty if nothing of the kind was logged."""
+        return self._series.get((split, metric)) or Series(split, CURVE, metric)
+
+    def held_out(self) -> list[Series]:
+        return [line for line in self if line.group == CURVE and line.held_out]
+
+    def add(self, entry: Mapping[str, Any], step: int) -> None:
         if is_closing_summary(entry):
-            closed_at = step
-            continue
+            self._closed_at = step
+            return
         keys = tuple(entry)
-        if keys not in layouts:
-            layouts[keys] = _layout(keys, series)
-        for key, line in layouts[keys]:
+        if keys not in self._layouts:
+            self._layouts[keys] = self._layout(keys)
+        for key, line in self._layouts[keys]:
             value = math.nan if key == "loss" and is_hidden_nan(entry) else _number(entry[key])
-            if value is None:
-                continue
-            # After load_best_model_at_end, evaluate() scores an earlier step's weights.
-            if step == closed_at and line.steps and (line.steps[-1] == step or best_step not in (None, step)):
+            if value is None or (step == self._closed_at and self._is_rescored(line, step)):
                 continue
             while line.steps and line.steps[-1] >= step:
                 del line.steps[-1], line.values[-1]
             line.steps.append(step)
             line.values.append(value)
-    return {name: line for name, line in series.items() if line.steps}
 
+    def _is_rescored(self, line: Series, step: int) -> bool:
+        # After load_best_model_at_end, evaluate() scores an earlier step's weights.
+        return bool(line.steps) and (line.steps[-1] == step or self._best_step not in (None, step))
 
-def _layout(keys: tuple[str, ...], series: dict[tuple[str, str], Series]) -> list[tuple[str, Series]]:
-    # With each key as its own value, a point says which key it came from.
-    points = [point for point in entry_points({key: key for key in keys}, 0) if point.group != SUMMARY]
-    return [
-        (key, series.setdefault((split, metric), Series(split, group, metric)))
-        for split, group, metric, _, key in points
-    ]
+    def _layout(self, keys: tuple[str, ...]) -> list[tuple[str, Series]]:
+        # With each key as its own value, a point says which key it came from.
+        return [
+            (key, self._series.setdefault((split, metric), Series(split, group, metric)))
+            for split, group, metric, _, key in entry_points({key: key for key in keys}, 0)
+        ]
 
 
 def _number(value: Any) -> float | None:

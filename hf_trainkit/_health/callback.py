@@ -1,0 +1,232 @@
+"""The callback that says what is wrong with a run while the run is young."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_trainkit._curves.text import write_text
+from hf_trainkit._health import stall
+from hf_trainkit._health.finding import CODES, NON_FINITE, Finding
+from hf_trainkit._health.ledger import Ledger
+from hf_trainkit._health.monitor import Monitor
+from hf_trainkit._health.probes.base import LiveRun
+from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.calling import calling_trainer
+from hf_trainkit._trainer.ranks import is_distributed, on_any_rank
+from hf_trainkit._trainer.watching import call_last, stop_watching
+
+logger = get_logger(__name__)
+
+_SCAN_EVERY = 50  # steps, so that NaN is found long before a log that comes every 500
+
+
+@dataclass
+class _Watch:
+    run: LiveRun
+    ledger: Ledger
+    monitor: Monitor
+    watchdog: stall.Watchdog | None
+    log_is_due: bool = False
+    weights_broken: bool = False  # on any rank
+
+    def beat(self, coming: str) -> None:
+        if self.watchdog:
+            self.watchdog.beat(coming)
+
+
+class TrainingHealthCallback(TrainerCallback):
+    """Names the cause when a run goes wrong: NaN, weights that do not move, a leak, overfitting, a stall.
+
+    Each finding is logged once, and written to TensorBoard and to health.json beside the checkpoints.
+    `non-finite` stops the run, and broken weights are never saved as a checkpoint.
+
+    Args:
+        ignore: Codes not to look for.
+        stop_on: Codes that stop the run, as `non-finite` does.
+        stall_seconds: The shortest wait in a training step that counts as a stall. The first batch, an
+            evaluation and a checkpoint get five times as long.
+
+    Attributes:
+        findings: What the latest `train()` has found so far, with the findings of the run that it resumed.
+        stopped_by: The finding that stopped that run, or None.
+    """
+
+    def __init__(
+        self,
+        *,
+        ignore: str | Iterable[str] = (),
+        stop_on: str | Iterable[str] = (),
+        stall_seconds: float = 60.0,
+    ) -> None:
+        self._ignore, self._stop_on = _codes("ignore", ignore), _codes("stop_on", stop_on)
+        if both := self._ignore & self._stop_on:
+            raise ValueError(f"{min(both)!r} is in both ignore and stop_on. Take it out of one.")
+        if not stall_seconds > 0:
+            raise ValueError(
+                f"stall_seconds must be above 0, but got {stall_seconds!r}. Or use ignore='stall'."
+            )
+        self._stall_seconds = stall_seconds
+        self._watch: _Watch | None = None
+        self.findings: list[Finding] = []
+        self.stopped_by: Finding | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_watch": None}
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._close()  # auto_find_batch_size begins again without an end
+        self.findings, self.stopped_by = [], None
+        trainer = calling_trainer(self)
+        if trainer is None:
+            logger.warning("TrainingHealthCallback is off: it must be one of a Trainer's own callbacks.")
+            return
+        call_last(trainer, self)
+        run = LiveRun(trainer)
+        ledger = Ledger(run, self._ignore, self._stop_on | {NON_FINITE})
+        self.findings = ledger.findings
+        watchdog = (
+            stall.Watchdog(run, self._stall_seconds, ledger.tell_now) if ledger.is_open("stall") else None
+        )
+        self._watch = watch = _Watch(run, ledger, Monitor(run, ledger), watchdog)
+        watch.monitor.begin()
+        self._settle(watch, control)
+
+    def on_epoch_begin(self, *_: Any, **kwargs: Any) -> None:
+        if watch := self._watch:
+            watch.beat(stall.NEW_EPOCH if watch.run.age else stall.FIRST_BATCH)
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        if watch := self._watch:
+            watch.run.step, watch.log_is_due = state.global_step + 1, False
+            watch.beat(stall.STEP if watch.run.age > 1 else stall.FIRST_BATCH)
+            watch.monitor.begin_step()
+
+    def on_pre_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
+        if watch := self._watch:
+            watch.monitor.ask(lambda probe: probe.before_update())
+
+    def on_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
+        if watch := self._watch:
+            watch.monitor.ask(lambda probe: probe.after_update())
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not (watch := self._watch):
+            return
+        stop_watching(watch.run.trainer)
+        step = state.global_step
+        saves = args.save_strategy == "steps" and state.save_steps > 0 and step % state.save_steps == 0
+        due = watch.run.probing or step % _SCAN_EVERY == 0 or step >= state.max_steps
+        self._before_saving(watch, control, scheduled=saves or due)
+        watch.beat(stall.PAUSE if control.should_evaluate or control.should_save else stall.FETCH)
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if watch := self._watch:
+            self._before_saving(watch, control, scheduled=args.save_strategy == "epoch")
+            watch.beat(stall.PAUSE)
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not (watch := self._current(state)) or not logs:
+            return
+        watch.monitor.see_log(logs)
+        # Only Trainer's own log is sure to come on every rank: users call trainer.log() on one.
+        if watch.log_is_due and "loss" in logs:
+            watch.log_is_due = False
+            self._settle(watch, control)
+        self._before_saving(watch, control, scheduled=False, logging=True)
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any
+    ) -> None:
+        if watch := self._current(state):
+            watch.beat(stall.PAUSE)
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if watch := self._current(state):
+            watch.monitor.see_evaluation()
+            self._before_saving(watch, control, scheduled=True)
+            watch.beat(stall.PAUSE)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not (watch := self._watch):
+            return
+        watch.monitor.scan_weights()
+        watch.monitor.end()
+        self._settle(watch, control)
+        self._close()
+        watch.ledger.save()
+        summary = watch.ledger.sum_up(watch.weights_broken)
+        if state.is_world_process_zero:
+            logger.log(logging.WARNING if self.findings else logging.INFO, "%s", summary)
+        if self.findings:
+            write_text(self, args, state, "health/findings", "\n\n".join([summary, *map(str, self.findings)]))
+
+    def _current(self, state: TrainerState) -> _Watch | None:
+        """Return the watch, unless it is left over from another Trainer's failed run."""
+        watch = self._watch
+        return watch if watch and watch.run.state is state and watch.run.trainer else None
+
+    def _before_saving(
+        self, watch: _Watch, control: TrainerControl, *, scheduled: bool, logging: bool = False
+    ) -> None:
+        """Check the weights if they are about to be saved or scored, and refuse both if they are broken."""
+        # With save_strategy="best", an evaluation decides on a save after the last callback has spoken.
+        # A callback may ask for a save on one rank only, except where saving itself needs them all.
+        together = watch.run.sharded or not is_distributed()
+        if scheduled or (not logging and (control.should_evaluate or (control.should_save and together))):
+            watch.monitor.scan_weights()
+            self._settle(watch, control)
+        elif control.should_save:
+            watch.monitor.scan_weights()
+            control.should_save = watch.run.sharded or not watch.monitor.weights_broken
+        if not logging:
+            watch.log_is_due = control.should_log
+        if watch.weights_broken:
+            control.should_save = control.should_evaluate = False
+
+    def _settle(self, watch: _Watch, control: TrainerControl) -> None:
+        """Every rank must get here together."""
+        run = watch.run
+        news = watch.ledger.settle()
+        for finding in news:
+            write_text(self, run.args, run.state, f"health/{finding.code}", str(finding))
+        if any(finding.code == NON_FINITE for finding in news):
+            watch.monitor.scan_weights()
+            watch.weights_broken = on_any_rank(watch.monitor.weights_broken, run.args.device)
+        if watch.ledger.stopped_by:
+            self.stopped_by = watch.ledger.stopped_by
+            control.should_training_stop = True
+
+    def _close(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch and watch.watchdog:
+            watch.watchdog.close()
+        if watch and watch.run.trainer:
+            stop_watching(watch.run.trainer)
+
+
+def _codes(argument: str, given: str | Iterable[str]) -> frozenset[str]:
+    codes = frozenset([given] if isinstance(given, str) else given)
+    for code in codes:
+        if code not in CODES:
+            raise ValueError(f"{argument} has the unknown code {code!r}. Choose from: {', '.join(CODES)}.")
+    return codes

@@ -1,0 +1,79 @@
+"""Judging a run from what it left on disk."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.record import OWNER, RECORD_FILE, read_record, recorded_findings
+from hf_trainkit._health.rules import held_out, spike, training
+from hf_trainkit._history.run import Run, RunPath, as_path, has_history, load_run
+from hf_trainkit._history.series import Curves
+
+RULES = (
+    training.non_finite_training,
+    held_out.non_finite_eval_loss,
+    training.zero_learning_rate,
+    training.zero_gradient,
+    held_out.frozen_scores,
+    held_out.overfitting,
+    held_out.eval_oscillation,
+    spike.loss_spike,
+)
+_LANGUAGE_MODEL = re.compile(r"LM\b|LMHead|ConditionalGeneration")
+# In a run that the callback watched, its probes have judged these from better evidence than the logs.
+_PROBED = (training.zero_learning_rate, training.sudden_zero_loss)
+
+
+def diagnose(run: RunPath) -> list[Finding]:
+    """Return what is wrong with a run, in the order of the steps. An empty list means that nothing showed.
+
+    `run` is any Trainer's output folder, checkpoint or trainer_state.json. If TrainingHealthCallback
+    watched the run, what it recorded is included. Raises ValueError for a missing, cut-off or foreign file.
+    """
+    return examine(run)[1]
+
+
+def examine(path: RunPath) -> tuple[Run | None, list[Finding]]:
+    """Return the run, or None if it stopped before its first checkpoint, and its findings."""
+    path = as_path(path)
+    record = path / RECORD_FILE
+    if record.is_file() and not has_history(path):
+        return None, read_record(record)
+    run = load_run(path)
+    stored = _stored_record(run)
+    found = recorded_findings(stored, run.state_file) if stored else []
+    # It knows what happened after the last checkpoint, unless an earlier run in this folder left it.
+    if record.is_file() and (stored or record.stat().st_mtime >= run.state_file.stat().st_mtime):
+        found = read_record(record) + found
+
+    curves = Curves(run.history, run.best_step)
+    rules = (*RULES, training.sudden_zero_loss) if _is_language_model(run, curves) else RULES
+    shown = list(filter(None, (rule(curves) for rule in rules if not (stored and rule in _PROBED))))
+    # What the callback recorded comes first, but only the whole history says how a spike or a rise went on.
+    outcomes = [finding for finding in shown if finding.code in ("loss-spike", "overfitting")]
+    first_of_each = {finding.code: finding for finding in reversed(outcomes + found + shown)}
+    return run, sorted(first_of_each.values(), key=lambda finding: (finding.step, finding.code))
+
+
+def _stored_record(run: Run) -> Any:
+    ours = run.callback_states.get("hf_trainkit")
+    return ours.get(OWNER) if isinstance(ours, dict) else None
+
+
+def _is_language_model(run: Run, curves: Curves) -> bool:
+    folders = (run.state_file.parent, run.output_dir / f"checkpoint-{run.last_step}")
+    kinds = [
+        _config_value(folder / name, key)
+        for folder in folders
+        for name, key in (("config.json", "architectures"), ("adapter_config.json", "task_type"))
+    ]
+    return bool(_LANGUAGE_MODEL.search(str(kinds)) or curves.get("mean_token_accuracy").steps)
+
+
+def _config_value(file: Path, key: str) -> Any:
+    try:
+        return json.loads(file.read_bytes())[key]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

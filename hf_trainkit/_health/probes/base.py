@@ -1,0 +1,103 @@
+"""What a probe is, and what it may look at."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from transformers import Trainer
+
+from hf_trainkit._health.finding import Finding
+from hf_trainkit._history.series import Curves
+from hf_trainkit._trainer.sharding import is_sharded
+from hf_trainkit._trainer.watching import Batch
+
+
+class LiveRun:
+    """One call of `Trainer.train`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        # There is no event for an exception, so a strong reference would keep a failed run's memory.
+        self._trainer = weakref.ref(trainer)
+        self.args, self.state = trainer.args, trainer.state
+        self.curves = Curves(self.state.log_history)
+        self.sharded = is_sharded(trainer)
+        self.scales_loss = bool(self.args.fp16 or getattr(trainer.accelerator, "scaler", None))
+        self.warmup_steps = self.args.get_warmup_steps(self.state.max_steps)
+        self.step = self.state.global_step  # the step under way, or the one just done
+        self._first_step = self.step
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer()
+
+    @property
+    def age(self) -> int:
+        """Count the steps of this call, so that a resumed run gets its early probes again."""
+        return self.step - self._first_step
+
+    @property
+    def probing(self) -> bool:
+        """Say whether costly probes may run: on steps 1 to 4, 8, 16 ... 512, 1024, then every 1,024th."""
+        return self.age <= 4 or self.age.bit_count() == 1 or self.age % 1024 == 0
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self.scales_loss and bool(self.trainer.accelerator.optimizer_step_was_skipped)
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {
+            name: weight for name, weight in self.trainer.model.named_parameters() if weight.requires_grad
+        }
+
+    def rates(self) -> dict[int, Any]:
+        """Return the learning rate of each parameter in the optimizer, by the parameter's id."""
+        groups = self.trainer.optimizer.param_groups
+        return {id(weight): group.get("lr") for group in groups for weight in group["params"]}
+
+    def every_rate_is_zero(self) -> bool:
+        rates = [group.get("lr") for group in self.trainer.optimizer.param_groups]
+        # Reading a rate that is a tensor would wait for the device.
+        return all(isinstance(rate, int | float) and rate == 0 for rate in rates)
+
+
+class Probe:
+    """Looks for one code. A method returns a finding, or None; after a finding the probe is dropped.
+
+    A probe that raises is dropped too. It must change nothing, never wait for another rank, and read
+    values from the device only on a few steps.
+    """
+
+    code: ClassVar[str]
+
+    def __init__(self, run: LiveRun) -> None:
+        self.run = run
+
+    def begin(self) -> Finding | None:
+        return None
+
+    def wants_batch(self) -> bool:
+        return False
+
+    def see_batch(self, batch: Batch) -> Finding | None:
+        return None
+
+    def before_update(self) -> Finding | None:
+        return None
+
+    def after_update(self) -> Finding | None:
+        return None
+
+    def see_training_log(self, logs: Mapping[str, Any]) -> Finding | None:
+        return None
+
+    def end(self) -> Finding | None:
+        return None
+
+    def found(self, evidence: str, fix: str) -> Finding:
+        return Finding(self.code, self.run.step, evidence, fix)
+
+
+def some_names(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

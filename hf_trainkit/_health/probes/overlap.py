@@ -1,0 +1,156 @@
+"""Eval rows that are also training rows."""
+
+import copy
+import random
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.probes.base import Probe
+from hf_trainkit._history.series import is_held_out
+from hf_trainkit._trainer.randomness import preserved_random_state
+
+_SECONDS = 2.0  # for each of the two sides, however large they are
+_MOST_EVAL_ROWS = 2000
+_SUBSTANTIAL = 0.1
+_MASK = "attention_mask"
+_INPUT = re.compile(r".*(input_ids|_values|_features)|image|audio")
+_NOT_INPUT = re.compile(r"labels?|label_ids|id|idx|index|.*_id|__index.*|.*mask|length|split")
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+# Each row's hash, and its number of tokens.
+Prints = tuple[np.ndarray, np.ndarray]
+
+
+class EvalInTrain(Probe):
+    code = "eval-in-train"
+
+    def begin(self) -> Finding | None:
+        trainer = self.run.trainer
+        if not self.run.state.is_world_process_zero:
+            return None
+        given = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
+        train = self._readable(trainer.train_dataset)
+        held_out = {name: self._readable(rows) for name, rows in given.items() if is_held_out(f"eval_{name}")}
+        with preserved_random_state(self.run.args.device):
+            found = (self._compare(train, rows, name) for name, rows in held_out.items() if train and rows)
+            return next(filter(None, found), None)
+
+    def _readable(self, rows: Any) -> Any:
+        """Return rows that can be read without changing what training will read, or None."""
+        if isinstance(rows, datasets.Dataset | list | tuple):
+            return rows
+        if isinstance(rows, Subset):
+            whole = self._readable(rows.dataset)
+            return Subset(whole, rows.indices) if whole else None
+        if isinstance(rows, IterableDataset | datasets.IterableDataset) or not hasattr(rows, "__len__"):
+            return None
+        # Reading would advance its generator, or open files here that its workers would then share.
+        draws = any(isinstance(value, _GENERATORS) for value in getattr(rows, "__dict__", {}).values())
+        return None if draws or self.run.args.dataloader_num_workers else copy.copy(rows)
+
+    def _compare(self, train: Any, held_out: Any, name: str) -> Finding | None:
+        columns = _input_columns(_columns(train) & _columns(held_out))
+        if not columns:
+            return None
+        hashes, sizes = _fingerprints(held_out, columns, _MOST_EVAL_ROWS)
+        known, _ = _fingerprints(train, columns, len(train))
+        shared = np.isin(hashes, known)
+        # Short rows, such as greetings, repeat by chance: a few of them are not a leak.
+        distinct = len(np.unique(hashes[shared]))
+        share = min(shared.mean(), sizes[shared].sum() / max(sizes.sum(), 1))
+        if share < _SUBSTANTIAL or distinct < min(5, max(len(hashes) / 2, 1)):
+            return None
+        sampled = " sampled" if len(hashes) < len(held_out) else ""
+        scope = f"the {len(known):,} training rows" + (
+            f" read, of {len(train):,}" if len(known) < len(train) else ""
+        )
+        called = f" {name!r}" if name else ""
+        return self.found(
+            f"{shared.sum():,} of {len(hashes):,}{sampled} rows of the eval set{called} "
+            f"({shared.mean():.0%}) have the same {' and '.join(columns)} as one of {scope}.",
+            "Its scores flatter the model. Remove duplicates before splitting, and split before any "
+            "oversampling or augmentation.",
+        )
+
+
+def _columns(rows: Any) -> set[str]:
+    if isinstance(rows, datasets.Dataset):
+        return set(rows.column_names)
+    return set(rows[0]) if isinstance(rows[0], Mapping) else set()
+
+
+def _input_columns(columns: set[str]) -> list[str]:
+    return sorted(filter(_INPUT.fullmatch, columns)) or sorted(
+        name for name in columns if not _NOT_INPUT.fullmatch(name)
+    )
+
+
+def _fingerprints(rows: Any, columns: list[str], most: int) -> Prints:
+    hashes, sizes = [], []
+    deadline = time.monotonic() + _SECONDS
+    for table in _tables(rows, columns, most):
+        mask = table[_MASK] if _MASK in table.column_names else None
+        parts = [_hashed(table[name], mask) for name in columns]
+        hashes.append(sum(part * np.uint64(2 * number + 1) for number, (part, _) in enumerate(parts)))
+        sizes.append(sum(size for _, size in parts))
+        if time.monotonic() > deadline:
+            break
+    return np.concatenate(hashes), np.concatenate(sizes)
+
+
+def _tables(rows: Any, columns: list[str], most: int) -> Iterator[pa.Table]:
+    """Yield up to about `most` rows, in pieces that grow for as long as they stay small in memory."""
+    wanted = [*columns, _MASK] if _MASK in _columns(rows) else columns
+    stored = rows.with_format("arrow", columns=wanted) if isinstance(rows, datasets.Dataset) else None
+    remaining, size = range(0, len(rows), -(-len(rows) // most)), 1
+    while remaining:
+        piece, remaining = remaining[:size], remaining[size:]
+        if stored is None:
+            read = [rows[index] for index in piece]
+            table = pa.table({name: [_plain(row[name]) for row in read] for name in wanted})
+        else:
+            table = stored[piece.start : piece.stop] if piece.step == 1 else stored[list(piece)]
+        yield table
+        if table.nbytes < 2**20:
+            size = min(size * 4, 16 if stored is None else 4096)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+
+
+def _hashed(column: pa.ChunkedArray, mask: pa.ChunkedArray | None) -> Prints:
+    if not (_is_list(column.type) and pa.types.is_integer(column.type.value_type)):
+        texts = [repr(value) for value in column.to_pylist()]
+        return np.array([hash(text) for text in texts]).view(np.uint64), np.array(
+            [len(text) for text in texts]
+        )
+    array = column.combine_chunks()
+    tokens = array.flatten().to_numpy().astype(np.uint64)
+    sizes = pc.list_value_length(array).to_numpy().astype(np.int64)
+    # Padding differs between splits that were tokenized apart.
+    real = mask.combine_chunks().flatten().to_numpy(zero_copy_only=False) != 0 if mask is not None else None
+    if real is not None and len(real) == len(tokens) and not real.all():
+        tokens, sizes = tokens[real], _row_sums(real, sizes).astype(np.int64)
+    positions = np.arange(len(tokens)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    mixed = (tokens + 1 + (positions.astype(np.uint64) << 32)) * np.uint64(0x9E3779B97F4A7C15)
+    return _row_sums((mixed ^ (mixed >> 29)) * mixed, sizes), sizes
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _row_sums(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    totals = np.concatenate([np.zeros(1, np.uint64), values.cumsum(dtype=np.uint64)])
+    return np.diff(totals[np.concatenate([[0], sizes.cumsum()])])

@@ -1,0 +1,46 @@
+"""The findings on disk: in health.json beside the checkpoints, and inside each checkpoint."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hf_trainkit._files import replacing
+from hf_trainkit._health.finding import Finding
+
+RECORD_FILE = "health.json"
+FORMAT_VERSION = 1
+OWNER = "health"  # the key of the callback's state in a checkpoint
+
+
+def as_record(findings: list[Finding], stopped_by: Finding | None) -> dict[str, Any]:
+    return {
+        "version": FORMAT_VERSION,
+        "findings": [asdict(finding) for finding in findings],
+        "stopped_by": stopped_by.code if stopped_by else None,
+    }
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    with replacing(folder / RECORD_FILE) as scratch:
+        scratch.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def read_record(file: Path) -> list[Finding]:
+    try:
+        record = json.loads(file.read_bytes())
+    except (ValueError, RecursionError):
+        raise ValueError(f"{file} is cut off or damaged. Delete it to judge the history alone.") from None
+    return recorded_findings(record, file)
+
+
+def recorded_findings(record: Any, source: Path | str) -> list[Finding]:
+    try:
+        if record["version"] > FORMAT_VERSION:
+            raise ValueError(f"{source} was written by a newer hf_trainkit. Upgrade to read it.")
+        return [
+            Finding(str(item["code"]), int(item["step"]), str(item["evidence"]), str(item["fix"]))
+            for item in record["findings"]
+        ]
+    except (KeyError, TypeError, OverflowError):
+        raise ValueError(f"{source} does not hold findings as TrainingHealthCallback writes them.") from None

@@ -1,0 +1,106 @@
+"""A jump of the training loss far outside its recent spread."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+
+from hf_trainkit._health.finding import Finding
+from hf_trainkit._history.series import Curves, Series
+from hf_trainkit._text import counted
+
+_FEWEST_LOGS = 8
+_LEVEL_LOGS = 8
+_SPREAD_LOGS = 50
+
+
+@dataclass
+class _Spike:
+    step: int
+    peak: float
+    level: float
+    noise: float
+    recovered_at: int | None = None
+
+
+def loss_spike(curves: Curves) -> Finding | None:
+    loss = curves.get("loss").finite()
+    spikes = _spikes(loss)
+    if not spikes:
+        return None
+    first, last = spikes[0], spikes[-1]
+    evidence = (
+        f"The training loss jumped from about {first.level:.4g} to {first.peak:.4g}; "
+        f"it usually moves by {first.noise:.2g} between logs. It {_outcome(first, loss)}."
+    )
+    if last is not first:
+        evidence += (
+            f" {counted(len(spikes) - 1, 'more spike')} followed, "
+            f"the last to {last.peak:.4g} at step {last.step:,}, which {_outcome(last, loss)}."
+        )
+    fix = (
+        "One spike that recovers is usually a bad batch: look at the rows of that step. If spikes repeat "
+        "or last, resume from an earlier checkpoint with a lower learning_rate or max_grad_norm."
+    )
+    return Finding("loss-spike", first.step, evidence, fix)
+
+
+def could_be_spiking(loss: Series) -> bool:
+    """A quick look at the newest log, so that a live run need not search its whole history each time."""
+    recent = loss.last(_SPREAD_LOGS + 1).finite()
+    if len(recent.steps) <= _FEWEST_LOGS:
+        return False
+    *calm, value = recent.values
+    return _spike_at(recent.steps[-1], value, calm, _start(loss), 1.0) is not None
+
+
+def _start(loss: Series) -> float:
+    return next((abs(value) for value in loss.values if math.isfinite(value)), 0.0)
+
+
+def _outcome(spike: _Spike, loss: Series) -> str:
+    if spike.recovered_at is not None:
+        return f"recovered by step {spike.recovered_at:,}"
+    return f"had not recovered by step {loss.steps[-1]:,} ({loss.values[-1]:.4g})"
+
+
+def _spikes(loss: Series) -> list[_Spike]:
+    spikes: list[_Spike] = []
+    if len(loss.steps) <= _FEWEST_LOGS:
+        return spikes
+    start = _start(loss)
+    usual_gap = median(later - earlier for earlier, later in pairwise(loss.steps))
+    calm = deque(loss.values[:1], maxlen=_SPREAD_LOGS)
+    for (previous, step), value in zip(pairwise(loss.steps), loss.values[1:], strict=True):
+        if spikes and (spike := spikes[-1]).recovered_at is None:
+            spike.peak = max(spike.peak, value)
+            if value - spike.level <= max(4 * spike.noise, 0.1 * (spike.peak - spike.level)):
+                spike.recovered_at = step
+            continue
+        found = None
+        if len(calm) >= _FEWEST_LOGS and value > calm[-1]:
+            # A log that averages fewer steps than the others is noisier than they are.
+            widening = math.sqrt(max(usual_gap / (step - previous), 1))
+            found = _spike_at(step, value, list(calm), start, widening)
+        if found:
+            spikes.append(found)
+        else:
+            calm.append(value)
+    return spikes
+
+
+def _spike_at(step: int, value: float, calm: list[float], start: float, widening: float) -> _Spike | None:
+    level = median(calm[-_LEVEL_LOGS:])
+    jump = value - level
+    if jump <= max(0.3 * abs(level), 0.1 * start):
+        return None
+    # Near 0 the loss has a long tail: one wrong answer is many times the level.
+    if abs(level) < 0.1 * start and value < start:
+        return None
+    moves = [later - earlier for earlier, later in pairwise(calm)]
+    noise = median(map(abs, moves))
+    # The last two moves may be this very spike building up.
+    if jump <= widening * max(10 * noise, 3 * max(moves[:-2])):
+        return None
+    return _Spike(step, value, level, noise)

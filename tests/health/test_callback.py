@@ -1,0 +1,259 @@
+import copy
+import gc
+import logging
+import os
+import pickle
+import threading
+import time
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import hf_trainkit
+from hf_trainkit import TrainingHealthCallback, diagnose
+from hf_trainkit._health.probes import base
+from tests.support.health import (
+    FAULTS,
+    HEALTHY,
+    AfterStep,
+    Net,
+    codes,
+    memorising,
+    poison,
+    run,
+    text_rows,
+    tiny_gpt2,
+    twisted,
+    watched,
+    with_lora,
+)
+from tests.support.trainers import same_weights, training_arguments
+
+SAVING = {"save_strategy": "steps", "save_steps": 10}
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        HEALTHY["a tiny learning rate"],
+        HEALTHY["a language model that learns to count"],
+        HEALTHY["checkpointing and accumulation"],
+        twisted("max-norm", learning_rate=1e-5),
+        twisted("reinitialise", max_steps=32),
+    ],
+)
+def test_weights_are_bit_for_bit_as_without_the_callback(scenario, tmp_path):
+    plain = scenario(tmp_path, [])
+    plain.train()
+    assert same_weights(plain.model, watched(scenario, tmp_path)[1].model)
+
+
+def test_given_as_a_class_it_works_with_model_init_and_starts_afresh_on_each_train(tmp_path):
+    twists = iter([None, "softmax", None])
+    trainer = run(
+        tmp_path, [TrainingHealthCallback], parts={"model_init": lambda: Net(next(twists))}, max_steps=4
+    )
+    (callback,) = (
+        each for each in trainer.callback_handler.callbacks if isinstance(each, TrainingHealthCallback)
+    )
+    trainer.train()
+    assert codes(callback.findings) == ["softmax-twice"]
+    trainer.train()
+    assert callback.findings == diagnose(tmp_path) == []
+
+
+def test_evaluate_alone_does_nothing(tmp_path):
+    callback = TrainingHealthCallback()
+    assert "eval_loss" in run(tmp_path, [callback]).evaluate()
+    assert (callback.findings, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_stop_on_ends_the_run_and_keeps_non_finite(tmp_path):
+    callback, trainer = watched(memorising, tmp_path, stop_on=["overfitting"])
+    assert callback.stopped_by.code == "overfitting"
+    assert trainer.state.global_step < 120
+    callback, _ = watched(partial(run, also=[AfterStep({3}, poison)]), tmp_path, stop_on=["overfitting"])
+    assert callback.stopped_by.code == "non-finite"
+
+
+def test_ignored_code_is_silent(tmp_path, caplog):
+    callback, _ = watched(twisted("softmax", max_steps=4), tmp_path, ignore=["softmax-twice"])
+    assert callback.findings == []
+    assert "softmax" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ignore": ["overfit"]}, "unknown code 'overfit'.*overfitting"),
+        ({"stop_on": "nan"}, "unknown code 'nan'"),
+        ({"ignore": "stall", "stop_on": "stall"}, "both ignore and stop_on"),
+        ({"stall_seconds": 0}, "above 0"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        TrainingHealthCallback(**options)
+
+
+def test_resume_keeps_findings_and_does_not_tell_them_again(tmp_path, caplog):
+    scenario = twisted("softmax", max_steps=20, **SAVING)
+    first, _ = watched(scenario, tmp_path)
+    caplog.clear()
+    resumed = TrainingHealthCallback(stop_on="softmax-twice")
+    trainer = scenario(tmp_path, [resumed], restore_callback_states_from_checkpoint=True)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-10"))
+    assert (resumed.findings, trainer.state.global_step) == (first.findings, 20)
+    assert "softmax-twice at step" not in caplog.text
+    assert "1 finding: softmax-twice (step 1)" in caplog.text
+
+
+def test_rules_carry_on_from_a_checkpoint_made_without_the_callback(tmp_path):
+    unbroken, _ = watched(partial(memorising, **SAVING), tmp_path / "unbroken")
+    memorising(tmp_path, [], **SAVING).train()
+    resumed = TrainingHealthCallback()
+    memorising(tmp_path, [resumed], **SAVING).train(resume_from_checkpoint=str(tmp_path / "checkpoint-40"))
+    assert resumed.findings == unbroken.findings
+    assert "The best step is 20." in resumed.findings[0].evidence
+
+
+def test_findings_of_an_earlier_run_in_the_folder_are_not_this_runs(tmp_path):
+    watched(twisted("softmax", max_steps=4), tmp_path)
+    time.sleep(0.02)  # files' times are as coarse as the kernel's tick
+    run(tmp_path, [], max_steps=10, **SAVING).train()
+    assert diagnose(tmp_path) == []
+
+
+def test_findings_reach_tensorboard(tmp_path):
+    curves = hf_trainkit.CombinedTensorBoardCallback()
+    watched(twisted("softmax", max_steps=4, also=[curves]), tmp_path)
+    tags = {
+        tag
+        for file in tmp_path.rglob("*tfevents*")
+        for tag in EventAccumulator(str(file)).Reload().Tags()["tensors"]
+    }
+    assert {"health/softmax-twice", "health/findings"} <= {tag.removesuffix("/text_summary") for tag in tags}
+
+
+def test_model_and_callback_pickle_at_any_time(tmp_path):
+    callback, copies = TrainingHealthCallback(), []
+    pickles = AfterStep({1, 2}, lambda model: copies.append(pickle.loads(pickle.dumps((model, callback)))))
+    trainer = run(tmp_path, [callback], also=[pickles], max_steps=4)
+    trainer.train()
+    assert len(copies) == 2
+    assert not trainer.model._forward_hooks
+    assert "compute_loss" not in vars(trainer)
+    assert copy.deepcopy(callback).findings == []
+
+
+class Crashing(Net):
+    def forward(self, input_ids, labels):
+        raise RuntimeError("the user's own error")
+
+
+def test_failed_run_leaves_no_hook_no_alarm_and_no_hold_on_the_model(tmp_path):
+    callback = TrainingHealthCallback(stall_seconds=0.1)
+    trainer = run(tmp_path, [callback], model=Crashing)
+    with pytest.raises(RuntimeError, match="the user's own error"):
+        trainer.train()
+    assert not trainer.model._forward_hooks
+    for thread in threading.enumerate():
+        if thread.name == "hf_trainkit watchdog":
+            thread.join(timeout=30)
+            assert not thread.is_alive()
+    model = weakref.ref(trainer.model)
+    del trainer
+    gc.collect()
+    assert (callback.findings, model()) == ([], None)
+
+
+def test_stall_shows_where_the_process_waits_and_can_stop_the_run(tmp_path):
+    callback, trainer = watched(
+        FAULTS["a loader that hangs"][1], tmp_path, stall_seconds=0.2, stop_on="stall"
+    )
+    assert "in read_from_slow_disk" in callback.stopped_by.evidence
+    assert trainer.state.global_step < 10
+
+
+def test_steady_slowness_is_no_stall(tmp_path):
+    def slow(model):
+        model.register_forward_pre_hook(lambda *_: time.sleep(0.3))
+
+    model = Net()
+    slow(model)
+    scenario = partial(run, parts={"model": model}, max_steps=5, eval_strategy="no")
+    assert watched(scenario, tmp_path, stall_seconds=0.2)[0].findings == []
+
+
+class LossOnly(Net):
+    def forward(self, input_ids, labels):
+        return {"loss": super().forward(input_ids, labels)["loss"], "logits": "none to give"}
+
+
+def test_unusual_output_is_no_trouble(tmp_path):
+    callback, trainer = watched(partial(run, model=LossOnly, eval_strategy="no"), tmp_path)
+    assert (callback.findings, trainer.state.global_step) == ([], 40)
+
+
+def test_probe_that_fails_steps_aside_and_the_others_go_on(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG, "hf_trainkit")
+    monkeypatch.setattr(base.LiveRun, "rates", lambda _: 1 / 0)
+    callback, trainer = watched(twisted("softmax"), tmp_path)
+    assert (codes(callback.findings), trainer.state.global_step) == (["softmax-twice"], 40)
+    assert "WeightsReset steps aside" in caplog.text
+
+
+def test_ordinary_step_reads_nothing_from_the_device(tmp_path):
+    class Operations(torch.utils._python_dispatch.TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += 1
+            return function(*args, **kwargs or {})
+
+    def operations_per_step(callbacks):
+        counts = []
+        with Operations() as seen:
+            counter = AfterStep(range(99), lambda _: counts.append(seen.count))
+            run(tmp_path, callbacks, also=[counter], max_steps=31, eval_strategy="no").train()
+        return counts[30] - counts[17]
+
+    assert operations_per_step([TrainingHealthCallback()]) == operations_per_step([]) > 0
+
+
+@pytest.mark.parametrize(
+    ("twist", "found"), [(None, []), ("softmax", ["softmax-twice"]), ("probabilities", [])]
+)
+def test_compiled_model_is_judged_and_compiled_no_more_often(tmp_path, monkeypatch, twist, found):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Trainer leaves its choice there
+
+    def graphs(callbacks):
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        arguments = {"torch_compile_backend": "aot_eager", "max_steps": 10, "eval_strategy": "no"}
+        twisted(twist, **arguments)(tmp_path, callbacks).train()
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    callback = TrainingHealthCallback()
+    assert graphs([callback]) == graphs([]) > 0
+    assert codes(callback.findings) == found
+
+
+@pytest.mark.parametrize(("lora", "counting"), [(False, True), (True, False)])
+def test_sft_trainer_gets_no_finding(tmp_path, lora, counting):
+    trl = pytest.importorskip("trl")
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(24)}, "w1"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
+    args = training_arguments(
+        tmp_path, trl.SFTConfig, max_steps=34, learning_rate=2e-2, bf16=False, eval_strategy="no"
+    )
+    callback = TrainingHealthCallback()
+    model, rows = with_lora() if lora else tiny_gpt2(), text_rows(160, counting=counting)
+    trl.SFTTrainer(model, args, train_dataset=rows, processing_class=tokenizer, callbacks=[callback]).train()
+    assert callback.findings == []

@@ -1,0 +1,55 @@
+"""Each planted fault gets its code and no other, and each healthy run gets none."""
+
+import logging
+
+import pytest
+
+from hf_trainkit import diagnose
+from hf_trainkit._health.finding import CODES
+from tests.support.health import FAULTS, HEALTHY, codes, watched
+
+
+@pytest.fixture(autouse=True)
+def _no_probe_steps_aside(caplog):
+    caplog.set_level(logging.DEBUG, "hf_trainkit")
+    yield
+    assert [record.exc_info for record in caplog.get_records("call") if record.exc_info] == []
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_planted_fault_gets_its_code(name, tmp_path, caplog):
+    code, scenario = FAULTS[name]
+    callback, _ = watched(scenario, tmp_path, stall_seconds=0.2 if code == "stall" else 60)
+    assert codes(callback.findings) == [code]
+    assert caplog.text.count(f"{code} at step {callback.findings[0].step}\n") == 1
+    assert diagnose(tmp_path) == callback.findings
+    assert (callback.stopped_by is not None) == (code == "non-finite")
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_run_gets_no_finding(name, tmp_path):
+    callback, trainer = watched(HEALTHY[name], tmp_path)
+    trainer.save_state()
+    assert callback.findings == diagnose(tmp_path) == []
+
+
+def test_every_code_is_planted():
+    assert {code for code, _ in FAULTS.values()} == set(CODES)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a NaN weight",
+        "a rate of 0",
+        "a schedule that ends early",
+        "memorised label noise",
+        "a head that flips",
+        "a blow to the weights",
+        "labels that are not shifted",
+    ],
+)
+def test_history_of_a_run_without_the_callback_shows_the_fault(name, tmp_path):
+    code, scenario = FAULTS[name]
+    scenario(tmp_path, [], save_strategy="steps", save_steps=10_000).train()
+    assert codes(diagnose(tmp_path)) == [code]

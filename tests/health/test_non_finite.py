@@ -1,0 +1,159 @@
+import json
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import TrainerCallback
+
+from hf_trainkit import TrainingHealthCallback, diagnose
+from tests.support.health import AfterStep, Net, codes, poison, run, watched
+from tests.support.processes import run_on_two_ranks
+
+
+def sound_checkpoints(folder):
+    files = sorted(folder.glob("checkpoint-*/model.safetensors"))
+    assert all(weight.isfinite().all() for file in files for weight in load_file(file).values())
+    return [file.parent.name for file in files]
+
+
+class SaveAt(TrainerCallback):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save |= state.global_step in self.steps
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+@pytest.mark.parametrize(
+    ("step", "arguments", "kept"),
+    [
+        (10, {"save_strategy": "steps", "save_steps": 5}, 5),
+        (40, {"save_strategy": "steps", "save_steps": 25}, 25),
+        (11, {"save_strategy": "epoch"}, 8),
+        (20, {"save_strategy": "best", "metric_for_best_model": "accuracy", "greater_is_better": False}, 10),
+    ],
+)
+def test_broken_weights_never_rotate_out_a_good_checkpoint(tmp_path, step, arguments, kept, value):
+    breaks = AfterStep({step}, partial(poison, value=value))
+    callback, _ = watched(
+        partial(run, also=[breaks], save_total_limit=1, logging_steps=500, **arguments), tmp_path
+    )
+    assert callback.stopped_by.code == "non-finite"
+    assert sound_checkpoints(tmp_path) == [f"checkpoint-{kept}"]
+    assert codes(diagnose(tmp_path)) == ["non-finite"]
+    assert diagnose(tmp_path / f"checkpoint-{kept}") == []
+
+
+def test_save_asked_for_by_a_later_callback_is_refused_too(tmp_path):
+    watched(partial(run, also=[AfterStep({13}, poison), SaveAt({5, 13})], save_total_limit=1), tmp_path)
+    assert sound_checkpoints(tmp_path) == ["checkpoint-5"]
+
+
+def test_nan_is_found_long_before_the_first_log(tmp_path):
+    scenario = partial(
+        run, also=[AfterStep({70}, poison)], max_steps=1000, logging_steps=500, eval_strategy="no"
+    )
+    _, trainer = watched(scenario, tmp_path)
+    assert trainer.state.global_step == 100
+    assert json.loads((tmp_path / "health.json").read_text())["stopped_by"] == "non-finite"
+
+
+def test_ignoring_the_code_lets_the_run_go_on(tmp_path):
+    callback, trainer = watched(partial(run, also=[AfterStep({5}, poison)]), tmp_path, ignore="non-finite")
+    assert (callback.findings, trainer.state.global_step) == ([], 40)
+
+
+def test_resume_after_a_nan_starts_clean_and_stops_at_the_next(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 5}
+    watched(partial(run, also=[AfterStep({7}, poison)], **saving), tmp_path)
+    callback = TrainingHealthCallback()
+    run(tmp_path, [callback], also=[AfterStep({20}, poison)], **saving).train(resume_from_checkpoint=True)
+    assert [(finding.code, finding.step) for finding in diagnose(tmp_path)] == [("non-finite", 20)]
+    assert callback.stopped_by.step == 20
+
+
+class Overflowing(Net):
+    """Its loss is multiplied by `factor` on the given training steps."""
+
+    def __init__(self, steps, factor):
+        super().__init__()
+        self.steps, self.factor, self.calls = steps, factor, 0
+
+    def forward(self, input_ids, labels):
+        outputs = super().forward(input_ids, labels)
+        self.calls += self.training
+        if self.training and self.calls in self.steps:
+            outputs["loss"] = outputs["loss"] * self.factor
+        return outputs
+
+
+def with_scaler(folder, callbacks, *, init_scale, **arguments):
+    trainer = run(folder, callbacks, logging_steps=1, warmup_steps=2, **arguments)
+    # What Accelerate sets up for fp16, which it refuses to do on a CPU.
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=init_scale)
+    return trainer
+
+
+@pytest.mark.parametrize("filtered", [True, False])
+def test_steps_that_the_scaler_skips_are_not_findings(tmp_path, filtered):
+    model = partial(Overflowing, {*range(1, 9), 20}, float("inf"))
+    scenario = partial(with_scaler, model=model, init_scale=2.0**16, logging_nan_inf_filter=filtered)
+    callback, trainer = watched(scenario, tmp_path)
+    assert trainer.accelerator.scaler.get_scale() == 2.0**7
+    assert callback.findings == []
+    trainer.state.stateful_callbacks.clear()
+    trainer.save_state()
+    assert diagnose(tmp_path / "trainer_state.json") == []
+
+
+def test_scaler_that_skips_every_step_is_a_finding(tmp_path):
+    model = partial(Overflowing, range(10, 99), float("inf"))
+    callback, trainer = watched(partial(with_scaler, model=model, init_scale=2.0**16), tmp_path)
+    assert all(weight.isfinite().all() for weight in trainer.model.parameters())
+    assert "steps in a row" in callback.stopped_by.evidence
+
+
+class NanInEval(Net):
+    def forward(self, input_ids, labels):
+        outputs = super().forward(input_ids, labels)
+        return outputs if self.training else outputs | {"loss": outputs["loss"] * float("nan")}
+
+
+def test_nan_eval_loss_alone_is_told_but_only_broken_weights_stop_the_run(tmp_path, caplog):
+    trainer = run(
+        tmp_path, [callback := TrainingHealthCallback()], model=NanInEval, also=[AfterStep({30}, poison)]
+    )
+    trainer.train()
+    assert "eval_loss is nan" in caplog.text
+    assert callback.stopped_by.step == 30
+    assert codes(callback.findings) == ["non-finite"]
+
+
+def test_weights_that_start_infinite_are_masks(tmp_path):
+    def masked():
+        model = Net()
+        model.forbidden = torch.nn.Parameter(torch.tensor([0.0, float("-inf")]))
+        return model
+
+    callback, _ = watched(partial(run, model=masked, max_steps=2), tmp_path)
+    assert callback.findings == []
+
+
+def test_nan_on_one_rank_ends_both_and_is_told_once(tmp_path):
+    code, output = run_on_two_ranks("-m", "tests.support.health_ranks", tmp_path, timeout=200)
+    assert code == 0, output
+    one, other = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert one == other
+    assert one == {
+        "world_size": 2,
+        "healthy": {"step": 20, "codes": [], "same_weights": True},
+        "weight": {"step": 10, "codes": ["non-finite"]},
+        "loss": {"step": 8, "codes": ["non-finite"]},
+        "stop_on": {"step": 1, "codes": ["eval-in-train"]},
+    }
+    assert output.count("non-finite at step") == 2
+    assert output.count("On rank 1: 1 of 5 trainable tensors") == 1
+    assert output.count("eval-in-train at step") == output.count("no findings") == 1
+    assert sound_checkpoints(tmp_path / "weight") == sound_checkpoints(tmp_path / "loss") == ["checkpoint-5"]

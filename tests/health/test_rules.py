@@ -1,0 +1,128 @@
+"""The rules, on made-up histories."""
+
+import json
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_trainkit import diagnose
+from hf_trainkit._health.finding import CODES
+from tests.support.health import codes
+from tests.support.histories import closing_summary, eval_logs, falling, training_logs, write_run
+
+NAN, INF = math.nan, math.inf
+TRAIN = training_logs(falling())
+RISING = [0.6, 0.5, 0.45, 0.5, 0.56, 0.61, 0.7, 0.74, 0.8, 0.85]
+SWINGING = [0.8, 0.81, 0.815, 0.82, 0.82, 0.5, 0.82, 0.55, 0.83, 0.5]
+
+CASES = {
+    "NaN logged as 0.0": (["non-finite"], training_logs([3.4, 2.6, 0.0, 0.0], grad_norm=[1, NAN, NAN, NAN])),
+    "NaN logged as 0.0, with no grad_norm": (["non-finite"], training_logs([3.4, 2.6, 0, 0], grad_norm=None)),
+    "NaN in quotes": (["non-finite"], training_logs([3.4, "NaN"], grad_norm=[1, "NaN"])),
+    "fp16 finding its scale": (
+        [],
+        training_logs([2.0] * 12, 1, grad_norm=[INF] * 10 + [1, 1], learning_rate=[0] * 11 + [1e-6]),
+    ),
+    "fp16 skipping the last step": ([], training_logs([1, 0.9, 0.8], grad_norm=[1, 1, NAN])),
+    "a loss that reaches 0": ([], training_logs([0.7, 0.1, 0.001, 0, 0], grad_norm=[1, 0.1, 1e-3, 1e-6, 0])),
+    "no gradient ever": (["weights-not-updating"], training_logs([0, 0, 0], grad_norm=[0, 0, 0])),
+    "the end of the decay": ([], training_logs([1, 1, 1], learning_rate=[2e-5, 1e-5, 0])),
+    "a first group at rate 0": ([], training_logs(falling(), learning_rate=[0] * 50)),
+    "a rising eval loss": (["overfitting"], TRAIN, eval_logs(loss=RISING)),
+    "three epochs, two of them worse": (["overfitting"], TRAIN, eval_logs(150, loss=[0.3, 0.4, 0.5])),
+    "a rise on the training rows": ([], TRAIN, eval_logs(prefix="train_sample", loss=RISING)),
+    "a rise of both losses": ([], training_logs(falling()[::-1]), eval_logs(loss=RISING)),
+    "a rise that passed": ([], TRAIN, eval_logs(loss=[*RISING[:-1], 0.4])),
+    "a rise while accuracy gains": (
+        [],
+        TRAIN,
+        eval_logs(100, loss=[0.5, 0.4, 0.43, 0.46, 0.48], accuracy=[0.7, 0.8, 0.81, 0.82, 0.83]),
+    ),
+    "a rise next to 0": ([], TRAIN, eval_logs(100, loss=[0.1, 0.001, 0.002, 0.003, 0.004])),
+    "swings": (["eval-oscillation"], TRAIN, eval_logs(f1=SWINGING)),
+    "swings of 2 rows in 6": ([], TRAIN, eval_logs(rows=6, f1=SWINGING)),
+    "one dip": ([], TRAIN, eval_logs(f1=[*SWINGING[:7], 0.82, 0.83, 0.83])),
+    "one class for all": (
+        ["constant-predictions"],
+        training_logs([0.69] * 50),
+        eval_logs(accuracy=[0.51] * 9),
+    ),
+    "a score that has peaked": ([], TRAIN, eval_logs(accuracy=[0.875] * 9)),
+    "a noisier log of one step": (
+        [],
+        training_logs([1.0, 1.04] * 10, 100),
+        [{"step": 2001, "loss": 1.6, "grad_norm": 1.0, "learning_rate": 1e-4}],
+    ),
+    "nothing logged": ([], closing_summary(3)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_history_gets_its_codes(name, tmp_path):
+    expected, *logs = CASES[name]
+    assert codes(diagnose(write_run(tmp_path, *logs))) == expected
+
+
+def test_score_of_the_reloaded_best_model_does_not_hide_overfitting(tmp_path):
+    again = [eval_logs(loss=[0.45])[0] | {"step": 500}]
+    write_run(tmp_path, TRAIN, eval_logs(loss=RISING), closing_summary(500), again, best_global_step=150)
+    (finding,) = diagnose(tmp_path)
+    assert "to 0.85 at step 500" in finding.evidence
+    assert "The best step is 150." in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("after", "outcome"),
+    [
+        ([1.0, 0.3, 0.3], "It recovered by step 530."),
+        ([3.0, 3.0], "It had not recovered by step 530 (3)."),
+        ([0.3, 0.3, 5.0], "1 more spike followed, the last to 5 at step 540, which had not recovered"),
+    ],
+)
+def test_spike_says_how_it_went_on(tmp_path, after, outcome):
+    (finding,) = diagnose(write_run(tmp_path, training_logs([*falling(), 3.0, *after])))
+    assert (finding.code, finding.step) == ("loss-spike", 510)
+    assert outcome in finding.evidence
+
+
+def test_noise_alone_is_no_finding(tmp_path):
+    for seed in range(60):
+        rng = random.Random(seed)
+        noise = rng.choice([0.01, 0.05, 0.2])
+        train = training_logs([loss * rng.lognormvariate(0, noise) for loss in falling(200)])
+        scores = eval_logs(
+            loss=[(0.3 + loss) * rng.lognormvariate(0, noise / 4) for loss in falling(200)[::5]]
+        )
+        assert diagnose(write_run(tmp_path, train, scores)) == [], seed
+
+
+def test_low_loss_is_a_leak_only_in_a_language_model_before_its_rows_repeat(tmp_path):
+    losses = [4.0, 0.4, 0.02, 0.01, 0.01]
+    assert diagnose(write_run(tmp_path, training_logs(losses))) == []
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLM"]}))
+    assert codes(diagnose(tmp_path)) == ["label-leak"]
+    assert diagnose(write_run(tmp_path, training_logs(losses, epoch=[1, 2, 3, 4, 5]))) == []
+
+
+values = st.floats() | st.sampled_from([0, 1, 10**400, None, True, "x", [1], {"a": 1}])
+keys = st.sampled_from(
+    [
+        "loss",
+        "grad_norm",
+        "learning_rate",
+        "epoch",
+        "eval_loss",
+        "eval_accuracy",
+        "eval_runtime",
+        "eval_samples_per_second",
+    ]
+)
+
+
+@given(st.lists(st.dictionaries(keys, values, min_size=4), min_size=12, max_size=30))
+def test_any_values_are_judged_without_an_error(tmp_path, entries):
+    write_run(tmp_path, [entry | {"step": step // 2 * 40} for step, entry in enumerate(entries)])
+    assert set(codes(diagnose(tmp_path))) <= set(CODES)

@@ -1,0 +1,68 @@
+"""Run under torchrun: faults on one rank alone. Each rank writes down how its runs ended."""
+
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from tests.support.health import FAULTS, AfterStep, Net, codes, poison, run, watched
+from tests.support.trainers import same_weights, tiny_classifier
+
+RANK = int(os.environ["RANK"])
+
+
+class BadRow(Net):
+    calls = 0
+
+    def forward(self, input_ids, labels):
+        outputs = super().forward(input_ids, labels)
+        self.calls += self.training
+        return outputs | {"loss": outputs["loss"] * (float("nan") if (RANK, self.calls) == (1, 7) else 1)}
+
+
+class MainRankOnly(TrainerCallback):
+    """Logs and saves on one rank, as users' callbacks do."""
+
+    trainer = None
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if RANK == 0 and state.global_step == 6:
+            self.trainer.log({"loss": 0.7})
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save |= RANK == 0 and state.global_step == 7
+
+
+def healthy(folder, callbacks):
+    user = MainRankOnly()
+    user.trainer = run(folder, callbacks, model=tiny_classifier, max_steps=20, also=[user])
+    return user.trainer
+
+
+def main(folder):
+    saving = {"save_strategy": "steps", "save_steps": 5, "save_total_limit": 1}
+    scenarios = {
+        "healthy": healthy,
+        "weight": partial(run, also=[AfterStep({10} if RANK else (), poison)], **saving),
+        "loss": partial(run, model=BadRow, **saving),
+        "stop_on": FAULTS["eval rows taken from train"][1],
+    }
+    results = {}
+    for name, scenario in scenarios.items():
+        callback, trainer = watched(scenario, folder / name, stop_on="eval-in-train")
+        results[name] = {"step": trainer.state.global_step, "codes": codes(callback.findings)}
+        if name == "healthy":
+            plain = scenario(folder / "plain", [])
+            plain.train()
+            results[name]["same_weights"] = same_weights(plain.model, trainer.model)
+    (folder / f"rank{RANK}.json").write_text(json.dumps(results | {"world_size": dist.get_world_size()}))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
