@@ -19,11 +19,11 @@ def calling_trainer(member: object) -> Trainer | None:
 
     Do not keep the result: a callback that holds its Trainer keeps the model alive and cannot be pickled.
     """
-    for frame in _method_frames():
-        candidate = frame.f_locals.get("self")
-        if isinstance(candidate, Trainer) and _has_member(candidate, member):
-            return candidate
-    return None
+    return next((trainer for trainer in _running_trainers() if _has_member(trainer, member)), None)
+
+
+def nearest_trainer() -> Trainer | None:
+    return next(_running_trainers(), None)
 
 
 def fellow_callback(member: object, kind: type[T]) -> T | None:
@@ -39,6 +39,11 @@ def running_argument(trainer: Trainer, method: str, name: str) -> Any:
         if frame.f_code.co_name == method and frame.f_locals.get("self") is trainer:
             return frame.f_locals.get(name)
     return None
+
+
+def _running_trainers() -> Iterator[Trainer]:
+    owners = (frame.f_locals.get("self") for frame in _method_frames())
+    return (owner for owner in owners if isinstance(owner, Trainer))
 
 
 def _method_frames() -> Iterator[FrameType]:

@@ -1,0 +1,95 @@
+"""Linear layers and the vocabulary loss for float32 on a CPU."""
+
+import platform
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+# Small enough that the allocator reuses the memory instead of asking the system for new pages.
+_LOGITS_PER_SLICE = 2**21
+
+
+def suits(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+@cache
+def prefers_onednn() -> bool:
+    """torch multiplies with MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return (
+        "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+def multiply(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Return `left @ right + bias`, outside autograd."""
+    is_dense = right.is_contiguous() or right.T.is_contiguous()
+    if prefers_onednn() and torch.backends.mkldnn.enabled and is_dense:
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+class Affine(torch.autograd.Function):
+    """`inputs @ weight + bias`."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return multiply(inputs, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            multiply(grad, weight.T) if for_inputs else None,
+            multiply(inputs.T, grad.contiguous()) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+
+class HeadLoss(torch.autograd.Function):
+    """The summed cross-entropy of `hidden @ weight.T`, a slice of the vocabulary at a time.
+
+    The stock loss holds logits, log-probabilities and the gradients of both. This keeps one
+    copy: the exponentials, from which the gradient is a product away.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        ctx.width = max(256, _LOGITS_PER_SLICE // len(hidden) // 256 * 256)
+        exponentials, peaks, log_sums = [], [], []
+        for words in weight.split(ctx.width):
+            logits = multiply(hidden, words.T)
+            peaks.append(logits.amax(1, keepdim=True))
+            log_sums.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True).log_() + peaks[-1])
+            if any(ctx.needs_input_grad):
+                exponentials.append(logits)
+        log_total = torch.cat(log_sums, 1).logsumexp(1, keepdim=True)
+        # A slice's exponentials times its column of shares are its probabilities.
+        shares = (torch.cat(peaks, 1) - log_total).exp()
+        ctx.save_for_backward(hidden, weight, targets, shares, *exponentials)
+        return (log_total[:, 0] - (hidden * weight[targets]).sum(1)).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, targets, shares, *exponentials = ctx.saved_tensors
+        for_hidden = weight[targets] * -grad
+        for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for index, (words, exponential) in enumerate(zip(weight.split(ctx.width), exponentials, strict=True)):
+            scale = shares[:, index, None] * grad
+            for_hidden.addcmul_(multiply(exponential, words), scale)
+            if for_weight is not None:
+                part = multiply((hidden * scale).T, exponential).T
+                for_weight[index * ctx.width :][: len(words)] = part
+        if for_weight is not None:
+            for_weight.index_add_(0, targets, hidden * -grad)
+        return for_hidden, for_weight, None

@@ -1,0 +1,83 @@
+"""Sending a marked batch down the fast path, and every other call to GPT-2's own forward."""
+
+import functools
+import os
+from types import MethodType
+from typing import Any
+
+import torch
+from transformers import GPT2LMHeadModel
+from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Attention, GPT2Block, GPT2Model
+
+from hf_trainkit._dialogue.fast.gpt2 import is_untouched, summed_loss
+from hf_trainkit._dialogue.fast.tokens import IGNORED, needed_tokens
+from hf_trainkit._trainer.calling import nearest_trainer
+from hf_trainkit._trainer.losses import is_evaluating_on_ranks, needs_only_loss, own_rows, shared_eval_loss
+
+LOSS_ONLY = "loss_only"
+_UNDERSTOOD = {"input_ids", "attention_mask", "labels", "num_items_in_batch", "return_dict", "use_cache"}
+
+
+def install_fast_path(wrapped: torch.nn.Module) -> bool:
+    """Teach the GPT-2 in `wrapped` the mark. Return False, changing nothing, where that cannot work."""
+    model = next((module for module in wrapped.modules() if type(module) is GPT2LMHeadModel), None)
+    # DataParallel's replicas would all share one forward, bound to the first device's weights.
+    if model is None or (torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ):
+        return False
+    if "forward" not in vars(model):
+        model.forward = MethodType(_forward, model)
+    return getattr(model.forward, "knows_loss_only", False)
+
+
+@functools.wraps(GPT2LMHeadModel.forward)  # Trainer reads the signature to choose the dataset's columns
+def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    is_marked = kwargs.pop(LOSS_ONLY, None) is not None
+    if is_marked and not args and not torch.compiler.is_compiling() and _is_plain_call(self, kwargs):
+        trainer = nearest_trainer()
+        if trainer is None or needs_only_loss(trainer):
+            loss = _loss(
+                self, trainer, kwargs["input_ids"], kwargs["labels"], kwargs.get("num_items_in_batch")
+            )
+            if loss is not None:
+                return CausalLMOutputWithCrossAttentions(loss=loss)
+    return GPT2LMHeadModel.forward(self, *args, **kwargs)
+
+
+_forward.knows_loss_only = True  # type: ignore[attr-defined]
+
+
+def _is_plain_call(model: Any, kwargs: dict[str, Any]) -> bool:
+    given = {name for name, value in kwargs.items() if value is not None}
+    config, body = model.config, model.transformer
+    return (
+        {"input_ids", "labels"} <= given <= _UNDERSTOOD
+        and kwargs.get("return_dict", True) is not False
+        and not (config.output_hidden_states or config.output_attentions or hasattr(model, "_loss_function"))
+        # FSDP and DeepSpeed gather a block's weights in hooks, so they fail this as well.
+        and is_untouched(body, GPT2Model)
+        and all(
+            is_untouched(block, GPT2Block)
+            and is_untouched(block.attn, GPT2Attention)
+            and is_untouched(block.mlp, GPT2MLP)
+            for block in body.h
+        )
+    )
+
+
+def _loss(
+    model: Any, trainer: Any, input_ids: torch.Tensor, labels: torch.Tensor, step_targets: Any
+) -> torch.Tensor | None:
+    """Return what the stock forward's loss would be, or None to leave an empty batch to it."""
+    is_shared = trainer is not None and is_evaluating_on_ranks(trainer)
+    if is_shared:
+        labels = labels.clone()
+        labels[own_rows(trainer, len(labels)) :] = IGNORED
+    tokens = needed_tokens(labels)
+    count = len(tokens.targets)
+    if is_shared:
+        total = summed_loss(model, input_ids, tokens) if count else torch.zeros((), device=labels.device)
+        return shared_eval_loss(trainer, total, count, is_counted=step_targets is not None)
+    if not count:
+        return None
+    return summed_loss(model, input_ids, tokens) / (count if step_targets is None else step_targets)
