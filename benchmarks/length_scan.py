@@ -62,7 +62,7 @@ def loop_seconds(dataset, sample):
 
 
 def peak_megabytes(work):
-    """What Python, NumPy and Arrow allocate. The mapped file's pages are the system's cache, and not counted."""
+    """What Python, NumPy and Arrow allocate. The mapped file's pages are the system's cache."""
     default = pa.default_memory_pool()
     pool = pa.proxy_memory_pool(default)
     pa.set_memory_pool(pool)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
+from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._length.collator import GuardedCollator
 from hf_trainkit._length.errors import SequenceLengthError
 from hf_trainkit._length.layout import read_layout
@@ -50,7 +51,7 @@ class SequenceLengthGuardCallback(TrainerCallback, loaders.LoaderWatcher):
         self._evaluating: str | None = None
 
     def attach(self, trainer: Trainer) -> None:
-        """Guard `trainer`, and join its callbacks. For a Trainer that is already built, or cannot be found."""
+        """Guard `trainer`, and join its callbacks. For one that is already built, or out of reach."""
         if not any(callback is self for callback in trainer.callback_handler.callbacks):
             trainer.add_callback(self)
         loaders.watch_loaders(trainer)
@@ -106,7 +107,9 @@ class SequenceLengthGuardCallback(TrainerCallback, loaders.LoaderWatcher):
             self._reporter.announce([reviewer.review(_dataset_of(loader), split)])
 
     def _on_evaluation_end(self, split: str) -> None:
-        self._reporter.close(_apart_from_training(split))
+        # TrainMetricsCallback's sample holds training rows, which have been reported as such.
+        if split != TRAIN_SAMPLE:
+            self._reporter.close(_apart_from_training(split))
 
     def _guard(
         self, loader: Any, split: str, model: nn.Module, processor: Any, args: Any, trainer: Trainer | None

@@ -76,7 +76,7 @@ def find_offenders(block: Mapping[str, Column], rules: Rules) -> list[Offenders]
     if labels and labels.values is not None:
         if rules.classes:
             found += _out_of_range(Kind.CLASS_LABEL, labels, rules.classes, negatives=False)
-        elif rules.label_vocabulary and not rules.placeholders:
+        elif rules.label_vocabulary and not rules.placeholders and _is_flat(labels):
             found += _out_of_range(Kind.LABEL_ID, labels, rules.label_vocabulary, negatives=True)
         if labels.lengths is not None and rules.labels_every_row:
             highest = per_row(np.maximum, labels.values, labels.offsets, IGNORED)
@@ -117,7 +117,7 @@ def _long_inputs(block: Mapping[str, Column], rules: Rules) -> Iterator[Offender
         return
     lengths = _longest_packed(block, ids, rules) if rules.reads_positions else ids.lengths
     real, mask = lengths, block.get("attention_mask")
-    if mask and mask.values is not None and np.array_equal(np.diff(mask.offsets), ids.lengths):
+    if mask and mask.values is not None and _is_flat(ids) and np.array_equal(mask.offsets, ids.offsets):
         real = np.minimum(lengths, per_row(np.add, mask.values != 0, mask.offsets))
     yield _where(Kind.LONG_INPUTS, real > limit, real)
     yield _where(Kind.PADDED_INPUTS, (real <= limit) & (lengths > limit), lengths)
@@ -161,6 +161,11 @@ def _out_of_range(kind: Kind, column: Column, size: int, *, negatives: bool) -> 
     highest = per_row(np.maximum, values, column.offsets)
     lowest = np.zeros_like(highest) if negatives else per_row(np.minimum, values, column.offsets)
     return [_where(kind, (highest >= size) | (lowest < 0), np.where(highest >= size, highest, lowest))]
+
+
+def _is_flat(column: Column) -> bool:
+    """One sequence to a row, unlike multiple choice or the codebooks of a sound model."""
+    return column.lengths is not None and np.array_equal(np.diff(column.offsets), column.lengths)
 
 
 def _where(kind: Kind, offends: np.ndarray, values: np.ndarray) -> Offenders:

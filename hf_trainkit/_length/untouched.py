@@ -1,13 +1,10 @@
 """Trying out a user's dataset or collator without changing what it will give the Trainer."""
 
 import operator
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -20,11 +17,12 @@ def untouched(subject: object, device: torch.device) -> Iterator[None]:
 
     A file that a dataset opens on first use must not stay open here: its loader workers would share it.
     """
-    with preserved_random_state(device), ExitStack() as stack:
-        for part in _parts(subject):
+    parts = list(_parts(subject))
+    with preserved_random_state(device, *parts), ExitStack() as restore:
+        for part in parts:
             for value in (vars(part), *vars(part).values()):
-                if restore := _snapshot(value):
-                    stack.callback(restore)
+                if type(value) in (list, dict, set):
+                    restore.callback(_refill, value, value.copy())
         yield
 
 
@@ -45,19 +43,6 @@ def _parts(subject: object, seen: set[int] | None = None) -> Iterator[Any]:
             is_step = callable(member) and not isinstance(member, torch.nn.Module | type)
             if isinstance(member, Dataset) or (is_step and not hasattr(member, "model_max_length")):
                 yield from _parts(member, seen)
-
-
-def _snapshot(value: Any) -> Callable[[], object] | None:
-    if type(value) is random.Random:
-        return partial(value.setstate, value.getstate())
-    if isinstance(value, np.random.RandomState | torch.Generator):
-        generator: Any = value
-        return partial(generator.set_state, generator.get_state())
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if type(value) in (list, dict, set):
-        return partial(_refill, value, value.copy())
-    return None
 
 
 def _refill(container: Any, contents: Any) -> None:

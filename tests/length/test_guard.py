@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from accelerate.state import GradientState
 from datasets import Dataset
 from transformers import (
     BertForTokenClassification,
@@ -22,7 +23,7 @@ from transformers import (
     TrainerCallback,
 )
 
-from hf_trainkit import SequenceLengthError, SequenceLengthGuardCallback
+from hf_trainkit import SequenceLengthError, SequenceLengthGuardCallback, TrainMetricsCallback
 from hf_trainkit._length.collator import batch_faults
 from hf_trainkit._length.rules import read_rules
 from tests.support.length import (
@@ -87,6 +88,14 @@ def test_mobilebert_trains_to_the_end_when_truncating(tmp_path, caplog):
         "Truncating 1 of 16 training rows to 512 tokens, which cuts 37 tokens (longest: 549 tokens, row 11).",
         "Truncating 1 of 16 eval rows to 512 tokens, which cuts 37 tokens (longest: 549 tokens, row 2).",
     ]
+
+
+def test_the_sample_for_training_metrics_is_cut_without_a_second_report(tmp_path, caplog):
+    parts = {"eval_dataset": arrow_rows(), "args": {"eval_strategy": "epoch"}}
+    trainer = guarded_trainer(tmp_path, arrow_rows(long={3: 40}), "truncate", **parts)
+    trainer.add_callback(TrainMetricsCallback)
+    trainer.train()
+    assert [message.split(" rows")[0] for message in said(caplog)] == ["Truncating 1 of 16 training"]
 
 
 def test_every_eval_set_is_named(tmp_path):
@@ -363,6 +372,7 @@ def test_the_model_still_saves_pickles_and_compiles(tmp_path):
 
 
 def test_the_guard_its_loaders_and_its_trainer_can_be_copied(tmp_path):
+    GradientState._reset_state()  # it holds weak references to earlier tests' loaders
     guard = SequenceLengthGuardCallback("truncate")
     trainer = guarded_trainer(tmp_path, rows(4, long={0: 40}), guard)
     assert pickle.loads(pickle.dumps(trainer)).train().global_step == 1

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from hf_trainkit import length_limit
+from hf_trainkit._length.rules import read_rules
 from tests.support.length import LIMIT, tiny_bart, tiny_gpt2
 from tests.support.trainers import tiny_classifier
 
@@ -72,6 +73,9 @@ def test_agrees_with_every_measured_architecture_on_the_meta_device(row):
         if key in row:
             limit = length_limit(model, side)
             assert (limit.tokens if limit.hard else None) == row[key], limit
+    # Too small a size would be a false alarm.
+    rules, size = read_rules(model, None, None, False), row["config_kwargs"].get("vocab_size", 0)
+    assert all(found is None or found >= size for found in (rules.vocabulary, rules.label_vocabulary))
 
 
 @pytest.mark.parametrize(
