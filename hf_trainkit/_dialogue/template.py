@@ -1,0 +1,76 @@
+"""The chat template that `setup_dialogue` writes, which is also where its settings are stored."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_trainkit._dialogue.defusing import AS_TEXT_MACRO, defuse, jinja_settings
+
+_TITLE = "{#- hf_trainkit dialogue, format 1: speaker token, text, end-of-turn token. -#}\n"
+_BODY = """\
+{{- dialogue.bos -}}
+{%- for message in messages -%}
+    {%- if message.role not in dialogue.speakers -%}
+        {{- raise_exception("No speaker token for the role '" ~ message.role ~ "'. The roles are: "
+            ~ dialogue.speakers | join(", ")) -}}
+    {%- elif message.content is not string -%}
+        {{- raise_exception("A message's content must be a string.") -}}
+    {%- endif -%}
+    {%- set space = "" if message.content[:1] in ["", " "] else dialogue.space -%}
+    {%- set turn = space ~ as_text(message.content) ~ dialogue.eol -%}
+    {{- dialogue.speakers[message.role] -}}
+    {%- if message.role == "assistant" -%}
+        {%- generation -%}{{- turn -}}{%- endgeneration -%}
+    {%- else -%}
+        {{- turn -}}
+    {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- dialogue.speakers.assistant -}}
+{%- endif -%}"""
+_SETTINGS = re.compile(re.escape(_TITLE) + r"\{%- set dialogue = (.*) -%\}\n")
+
+
+@dataclass(frozen=True)
+class DialogueTemplate:
+    """<|user|> Hi<EOL><|assistant|> Hello<EOL>
+
+    The space makes the first word the token that the model knows from running text. A text that starts
+    with one gets no second, so a decoded reply can go back into the history as it is.
+    """
+
+    speakers: dict[str, str]
+    eol: str
+    bos: str
+    space: str
+    defuse: list[list[str]]
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase) -> "DialogueTemplate | None":
+        """Return None for a tokenizer with no template, or with any other, an edited one included."""
+        source = tokenizer.chat_template
+        if not isinstance(source, str) or not (match := _SETTINGS.match(source)):
+            return None
+        try:
+            template = cls(**json.loads(match[1]))
+        except (TypeError, ValueError):
+            return None
+        return template if template.jinja() == source else None
+
+    @property
+    def markers(self) -> list[str]:
+        return [*self.speakers.values(), self.eol]
+
+    def jinja(self) -> str:
+        return _TITLE + jinja_settings(asdict(self)) + AS_TEXT_MACRO + _BODY
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        """Return what the Jinja renders, many times faster."""
+        parts = [self.bos]
+        for message in messages:
+            text = message["content"]
+            space = "" if text[:1] in ("", " ") else self.space
+            parts += (self.speakers[message["role"]], space, defuse(text, self.defuse), self.eol)
+        return "".join(parts)
