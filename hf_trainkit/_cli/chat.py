@@ -1,0 +1,97 @@
+"""`hf-trainkit chat`: talk to a trained bot."""
+
+import argparse
+import contextlib
+import io
+import sys
+from typing import TYPE_CHECKING
+
+from hf_trainkit._cli.chat_options import showable
+
+if TYPE_CHECKING:
+    from hf_trainkit._dialogue.chatbot import Chatbot
+
+_HELP = "/reset starts a new conversation. Ctrl-C stops a reply. Ctrl-D or /quit leaves."
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hf-trainkit chat",
+        description=f"Talk to a bot. {_HELP} Piped input is one message a line.",
+        epilog="The defaults are temperature 0.7 and top_p 0.9, unless the model's generation config samples.",
+    )
+    parser.add_argument("model", metavar="MODEL", help="a bot's folder, a checkpoint, or a Hub chat model")
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+    parser.add_argument("--top_k", type=int, metavar="K", help="sample among this many tokens; 0 for all")
+    parser.add_argument(
+        "--top_p", type=float, metavar="P", help="sample within this share of the probability"
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="the same messages get the same replies")
+    parser.add_argument("--max_new_tokens", type=int, metavar="N", help="the longest reply")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options = vars(build_parser().parse_args(argv))
+    from transformers.utils.logging import disable_progress_bar
+
+    from hf_trainkit._dialogue.chatbot import Chatbot
+
+    if not sys.stdin.isatty():
+        disable_progress_bar()
+    bot = Chatbot.from_pretrained(options.pop("model"), **options)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    if sys.stdin.isatty():
+        _converse(bot)
+    else:
+        _answer_lines(bot)
+    return 0
+
+
+def _converse(bot: "Chatbot") -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives input() line editing and a history.
+
+    print(_HELP)
+    while True:
+        try:
+            text = input("\nyou> ").strip()
+        except EOFError:
+            print()
+            return
+        except KeyboardInterrupt:
+            print()
+            raise
+        if text in ("/quit", "/exit"):
+            return
+        if text == "/reset":
+            bot.reset()
+            print("(a new conversation)")
+        elif text.startswith("/") and text[1:].isalpha():
+            print(_HELP)
+        elif text:
+            try:
+                _write("bot> ")
+                bot.reply(text, on_text=lambda piece: _write(piece.replace("\n", "\n     ")))
+                print()
+            except KeyboardInterrupt:
+                print("\n(stopped; the bot forgets this exchange)")
+
+
+def _answer_lines(bot: "Chatbot") -> None:
+    """Print one line for each message, so that a script can pair them."""
+    for line in sys.stdin:
+        text = line.removeprefix("\ufeff").strip()
+        if text in ("/quit", "/exit"):
+            return
+        if text == "/reset":
+            bot.reset()
+        elif text:
+            _write(" ".join(filter(None, bot.reply(text).splitlines())) + "\n")
+
+
+def _write(text: str) -> None:
+    print(showable(text), end="", flush=True)

@@ -1,0 +1,1 @@
+"""The parts of `hf-trainkit finetune`. `run` puts them together."""

@@ -1,0 +1,57 @@
+"""What the command shows and notes while it trains."""
+
+from typing import Any
+
+from datasets import Dataset
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_trainkit._cli.finetuning.folder import OWNER
+from hf_trainkit._cli.finetuning.perplexity import perplexity
+from hf_trainkit._trainer.calling import calling_trainer
+from hf_trainkit._trainer.stored import stored_state
+
+
+class ProgressBar(ProgressCallback):
+    """Trainer's bar, with the loss beside it in place of a dict for every log."""
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state, *rest, **kwargs)
+        self.current_step = state.global_step
+        if (bar := self.training_bar) is not None:
+            # Steps done before a resume must not count as done in no time.
+            bar.n = bar.last_print_n = bar.initial = state.global_step
+            bar.unit = "step"
+            bar.set_description("Training")
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Any = None,
+        **_: Any,
+    ) -> None:
+        if (bar := self.training_bar) is not None:
+            if "loss" in logs:
+                bar.set_postfix_str(f"loss {logs['loss']:.2f}")
+            if "eval_loss" in logs:
+                bar.write(f"Step {state.global_step}: validation loss {logs['eval_loss']:.3f}")
+
+
+class RunNotes(TrainerCallback):
+    """Keeps the run's settings and its first perplexity in every checkpoint."""
+
+    def __init__(self, settings: dict[str, Any], scored_rows: Dataset) -> None:
+        self._settings, self._scored_rows = settings, scored_rows
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
+        if not (notes := stored_state(state, OWNER)):
+            before = perplexity(calling_trainer(self), self._scored_rows)
+            notes.update(settings=self._settings, perplexity_before=before)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # transformers 4 would not score the last step, which then could never be the best.
+        if state.global_step >= state.max_steps and args.eval_strategy == "steps":
+            control.should_evaluate = True

@@ -1,0 +1,149 @@
+"""A conversation with a trained model."""
+
+import math
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_trainkit._dialogue.generation import Message, Replier
+from hf_trainkit._log import get_logger
+
+logger = get_logger(__name__)
+
+_MAX_NEW_TOKENS = 128
+# What `generate` takes for "not set". With others it warns when it does not sample.
+_GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+
+
+class Chatbot:
+    """Replies to one message after another, and remembers as many turns as fit.
+
+    It works with any causal language model whose tokenizer has a chat template. Options that are left
+    out come from `model.generation_config`; if that does not sample, temperature is 0.7 and top_p 0.9.
+
+    Args:
+        system: A system message, which is never dropped.
+        max_new_tokens: The longest reply. At most half of what the model accepts.
+        temperature: 0 always takes the likeliest token.
+        top_k: Sample among this many tokens; 0 for all.
+        top_p: Sample among the likeliest tokens that hold this share of the probability.
+        seed: Gives the same replies to the same messages, and leaves torch's random state alone.
+
+    Attributes:
+        history: The role/content turns that the bot still remembers.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        system: str | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
+        self.model, self.tokenizer = model, tokenizer
+        self._sampling = _sampling_options(temperature, top_k, top_p)
+        configured = getattr(getattr(model, "generation_config", None), "max_new_tokens", None)
+        self._replier = Replier(model, tokenizer, max_new_tokens or configured or _MAX_NEW_TOKENS)
+        self._system, self._seed = system, seed
+        self.reset()
+        # A template that refuses these roles should say so now, not after the first message.
+        self._replier.prompt([*self.history, {"role": "user", "content": "Hi"}])
+
+    @classmethod
+    def from_pretrained(
+        cls, path: str | os.PathLike[str], *, device: str | torch.device | None = None, **options: Any
+    ) -> Self:
+        """Load a saved bot, a checkpoint or a Hub model, by default onto a GPU if there is one."""
+        name = os.path.expanduser(path)
+        _check_folder(name)
+        device = _usable_device(device)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        loader = AutoModelForCausalLM
+        if os.path.isfile(os.path.join(name, "adapter_config.json")):
+            # Unlike transformers, peft first makes room for the new tokens in the base model.
+            loader = import_peft().AutoPeftModelForCausalLM
+        model = loader.from_pretrained(name, dtype=torch.float32 if device.type == "cpu" else "auto")
+        return cls(model.to(device), tokenizer, **options)
+
+    def reply(self, text: str, *, on_text: Callable[[str], object] | None = None) -> str:
+        """Return the answer to `text`. `on_text` gets it piece by piece, as it is written.
+
+        If this is interrupted, the history stays as it was.
+        """
+        if not isinstance(text, str):
+            raise TypeError(f"reply takes one message as a string, but got {type(text).__name__}.")
+        if not text.strip():
+            raise ValueError("The message is empty. Say something for the bot to reply to.")
+        prompt = self._replier.prompt([*self.history, {"role": "user", "content": text}])
+        if prompt.was_cut:
+            kept = len(prompt.messages[-1]["content"])
+            logger.warning("The message is too long, so the bot reads only its last %d characters.", kept)
+        seed = None if self._seed is None else self._seeds.getrandbits(63)
+        (reply,) = self._replier.reply([prompt], seed=seed, on_text=on_text, **self._sampling)
+        self.history = [*prompt.messages, {"role": "assistant", "content": reply.text}]
+        return reply.text
+
+    def reset(self) -> None:
+        """Start a new conversation."""
+        self.history: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
+        self._seeds = random.Random(self._seed)
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise ValueError("LoRA needs the peft package. Install it with: pip install peft") from error
+    return peft
+
+
+def _sampling_options(temperature: float | None, top_k: int | None, top_p: float | None) -> dict[str, Any]:
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature must be 0 or more, such as 0.7, but is {temperature!r}.")
+    if top_k is not None and top_k < 0:
+        raise ValueError(f"top_k must be a number of tokens, or 0 for all, but is {top_k!r}.")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ValueError(f"top_p must be above 0 and at most 1, such as 0.9, but is {top_p!r}.")
+    if temperature == 0:
+        return _GREEDY
+    options = {"temperature": temperature and float(temperature), "top_k": top_k, "top_p": top_p}
+    given = {name: value for name, value in options.items() if value is not None}
+    return given | {"do_sample": True} if given else {}
+
+
+def _check_folder(name: str) -> None:
+    folder = Path(name)
+    if folder.is_file():
+        raise ValueError(f"{name} is a file. Give the folder that holds the model.")
+    if not folder.exists():
+        # A Hub name has at most one slash, and none of a path's beginnings.
+        if folder.is_absolute() or name.startswith(".") or name.count("/") > 1 or name.endswith("/"):
+            raise FileNotFoundError(f"There is no folder {name}. Give the --output_dir of a finished run.")
+    elif not any((folder / config).is_file() for config in ("config.json", "adapter_config.json")):
+        newest = max(folder.glob("checkpoint-*"), key=os.path.getmtime, default=None)
+        hint = f"Finish its run, or try {newest}." if newest else "Give the --output_dir of a finished run."
+        raise FileNotFoundError(f"{name} holds no saved model. {hint}")
+
+
+def _usable_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        device = (
+            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        )
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"Cannot use the device {device!r} ({reason}). Try 'cpu'.") from error

@@ -1,0 +1,219 @@
+"""From conversations to replies: what Chatbot and SampleRepliesCallback share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from jinja2 import TemplateError
+from transformers import LogitsProcessor, LogitsProcessorList
+
+from hf_trainkit._length.limit import length_limit
+from hf_trainkit._trainer.randomness import preserved_random_state
+
+Message = dict[str, str]
+
+# A reply may open with a bare space or line break, as numbers and emoji do in some vocabularies.
+_BLANK_TOKENS_ALLOWED = 2
+_HALF_A_CHARACTER = "\ufffd"
+# For a model whose generation config does not sample. Small ones repeat themselves without it.
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+
+
+class Prompt(NamedTuple):
+    messages: list[Message]  # Those that fit.
+    ids: list[int]
+    was_cut: bool  # The newest message lost its beginning.
+
+
+class Reply(NamedTuple):
+    text: str
+    stopped: bool  # By itself, not at the length limit.
+
+
+def why_it_cannot_chat(model: Any, tokenizer: Any) -> str | None:
+    if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
+        return f"{type(model).__name__} is not a causal language model."
+    if not hasattr(tokenizer, "apply_chat_template"):
+        return "There is no tokenizer. Give Trainer one as processing_class."
+    if not tokenizer.chat_template:
+        return (
+            "The tokenizer has no chat template, so nothing marks who speaks. "
+            "Train the model with `hf-trainkit finetune`, or after setup_dialogue(model, tokenizer)."
+        )
+    return None
+
+
+class Replier:
+    """Writes the assistant's next turn: never an empty one, and never past its end."""
+
+    def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int) -> None:
+        if reason := why_it_cannot_chat(model, tokenizer):
+            raise ValueError(f"This model cannot chat. {reason}")
+        self._model, self._tokenizer = model, tokenizer
+        limit = length_limit(model).tokens
+        self.max_new_tokens = min(max_new_tokens, limit // 2) if limit else max_new_tokens
+        self._prompt_room = limit - self.max_new_tokens if limit else None
+        ends = model.generation_config.eos_token_id
+        ends = [ends] if isinstance(ends, int) else ends or []
+        special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        # A model that goes on to another speaker's token has finished its own turn.
+        self._stops = {*ends, *special, *tokenizer.all_special_ids}
+
+    def prompt(self, messages: Sequence[Message]) -> Prompt:
+        """Leave room for the reply by dropping the oldest turns, but never an opening system message."""
+        system = [message for message in messages[:-1][:1] if message["role"] == "system"]
+        turns = list(messages[len(system) :])
+        while not self._fits(ids := self._encode(system + turns)):
+            if len(turns) == 1:
+                return self._cut(system, turns[0])
+            del turns[0]
+            # Some templates refuse a conversation that the assistant opens.
+            while len(turns) > 1 and turns[0]["role"] == "assistant":
+                del turns[0]
+        return Prompt(system + turns, ids, was_cut=False)
+
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        seed: int | None,
+        on_text: Callable[[str], object] | None = None,
+        **options: Any,
+    ) -> list[Reply]:
+        """Reply to a batch. `options` go to `generate`, and `on_text` streams a batch of one."""
+        if not self._model.generation_config.do_sample:
+            options = _SAMPLING | options
+        device = self._model.device
+        width = max(len(prompt.ids) for prompt in prompts)
+        pad = min(self._stops)
+        rows = [[pad] * (width - len(prompt.ids)) + prompt.ids for prompt in prompts]
+        mask = [[0] * (width - len(prompt.ids)) + [1] * len(prompt.ids) for prompt in prompts]
+        with _eval_mode(self._model), _seeded(device, seed):
+            output = self._model.generate(
+                input_ids=torch.tensor(rows, device=device),
+                attention_mask=torch.tensor(mask, device=device),
+                max_new_tokens=self.max_new_tokens,
+                max_length=None,
+                eos_token_id=sorted(self._stops),
+                pad_token_id=pad,
+                logits_processor=LogitsProcessorList([_SaySomething(self, width)]),
+                streamer=on_text and _Streamer(self.decode, on_text),
+                num_beams=1,
+                num_return_sequences=1,
+                return_dict_in_generate=False,
+                use_cache=True,
+                **options,
+            )
+        return [
+            Reply(self.decode(ids), not self._stops.isdisjoint(ids)) for ids in output[:, width:].tolist()
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        words = [id for id in ids if id not in self._stops]
+        return self._tokenizer.decode(words, clean_up_tokenization_spaces=False).strip()
+
+    def forbid(self, scores: torch.Tensor, said: list[int]) -> None:
+        """Rule out, in place, the tokens that could leave this reply empty."""
+        scores[len(self._tokenizer) :] = -torch.inf  # Rows that only pad the embedding table.
+        if _is_visible(self.decode(said)):
+            return
+        scores[[id for id in self._stops if id < len(scores)]] = -torch.inf
+        if len(said) >= min(_BLANK_TOKENS_ALLOWED, self.max_new_tokens - 1):
+            scores[[id for id in self._blank_ids if id < len(scores)]] = -torch.inf
+
+    @cached_property
+    def _blank_ids(self) -> list[int]:
+        texts = self._tokenizer.batch_decode([[id] for id in range(len(self._tokenizer))])
+        return [id for id, text in enumerate(texts) if not _is_visible(text)]
+
+    def _encode(self, messages: list[Message]) -> list[int]:
+        try:
+            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _fits(self, ids: list[int]) -> bool:
+        return self._prompt_room is None or len(ids) <= self._prompt_room
+
+    def _cut(self, system: list[Message], last: Message) -> Prompt:
+        """Keep the longest end of the message that fits."""
+        best = None
+        fits, too_long = 0, len(last["content"])
+        while too_long - fits > 1:
+            length = (fits + too_long) // 2
+            messages = [*system, {**last, "content": last["content"][-length:]}]
+            if self._fits(ids := self._encode(messages)):
+                fits, best = length, Prompt(messages, ids, was_cut=True)
+            else:
+                too_long = length
+        if best is None:
+            raise ValueError(
+                f"No message fits into the {self._prompt_room} tokens that the reply leaves free. "
+                "Shorten the system message, or lower max_new_tokens."
+            )
+        return best
+
+
+def _is_visible(text: str) -> bool:
+    return any(character.isprintable() and not character.isspace() for character in text)
+
+
+class _SaySomething(LogitsProcessor):
+    def __init__(self, replier: Replier, prompt_width: int) -> None:
+        self._replier, self._prompt_width = replier, prompt_width
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        for row, said in zip(scores, input_ids[:, self._prompt_width :].tolist(), strict=True):
+            self._replier.forbid(row, said)
+        return scores
+
+
+class _Streamer:
+    """Hands out pieces that add up to the reply. TextStreamer would keep the blanks around it."""
+
+    def __init__(self, decode: Callable[[list[int]], str], on_text: Callable[[str], object]) -> None:
+        self._decode, self._on_text = decode, on_text
+        self._ids: list[int] | None = None
+        self._sent = 0
+
+    def put(self, ids: torch.Tensor) -> None:
+        # The first call brings the prompt.
+        self._ids = [] if self._ids is None else self._ids + ids.flatten().tolist()
+        self._send(self._decode(self._ids).rstrip(_HALF_A_CHARACTER).rstrip())
+
+    def end(self) -> None:
+        self._send(self._decode(self._ids or []))
+
+    def _send(self, text: str) -> None:
+        if piece := text[self._sent :]:
+            self._sent = len(text)
+            self._on_text(piece)
+
+
+@contextmanager
+def _eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int | None) -> Iterator[None]:
+    if seed is None:
+        yield
+        return
+    with preserved_random_state(device):
+        # torch.manual_seed would also reseed the other devices, whose state is not put back.
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            getattr(torch, device.type).set_rng_state(state, device)
+        yield
