@@ -17,7 +17,7 @@ from hf_trainkit._chats.decoding import NotTextError, decode
 from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.errors import ChatFormatError, LimitError
 from hf_trainkit._chats.options import Options, option
-from hf_trainkit._chats.sources import Finder, Source, suffix_of
+from hf_trainkit._chats.sources import TEXT_SUFFIXES, Finder, Source, suffix_of
 from hf_trainkit._chats.threads import Drop, Thread
 from hf_trainkit._text import counted
 
@@ -147,7 +147,14 @@ def _was_meant_as_chat(reading: Reading, document: Document | None) -> bool:
     source = reading.source
     if isinstance(reading.error, NotTextError):
         return False
-    if source.named or reading.format or document is None or _CHAT_FILE_NAME.fullmatch(source.path.name):
+    if reading.format or document is None or _CHAT_FILE_NAME.fullmatch(source.path.name):
+        return True
+    # A shell turns `export/*` into a list that names the photos and settings too.
+    if (
+        source.named
+        and document.suffix in TEXT_SUFFIXES
+        and not (document.is_json and document.suffix == ".json")
+    ):
         return True
     return document.is_json and bool(_CHAT_KEY.search(document.text, 0, 2**16))
 

@@ -30,7 +30,14 @@ _ALPHABETS = {
     "cp1257": ("ąčęėįšųūž", "āčēģīķļņšūž"),
 }
 _SHARED_PUNCTUATION = set("\xa0‘’‚“”„…–—•€£°«»©®™§·´×")
-_OTHER_SCRIPTS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950"]
+# It also needs more text than a short chat has, where a script's commonest letters are enough.
+_COMMON_LETTERS = {
+    "cp1251": "оеаинтсрвлкміп",
+    "cp1253": "αοτεινσρκπμάέί",
+    "cp1255": "יוהאלמרבתשנע",
+    "cp1256": "اليمونهربتعك",
+}
+_OTHER_SCRIPTS = [*_COMMON_LETTERS, "cp874", "cp932", "gb18030", "cp949", "cp950"]
 
 
 class NotTextError(ChatFormatError):
@@ -53,12 +60,13 @@ def decode(data: bytes, name: str, encoding: str | None) -> tuple[str, str | Non
         return _strictly(data, name, encoding), None
     try:
         return data.decode(), None
-    except UnicodeDecodeError:
-        pass
+    except UnicodeDecodeError as error:
+        # A code page's one accented letter at the very end looks like a cut too.
+        cut = "end of data" in error.reason and not data[:-1].isascii()
     leniently = data.decode(errors="replace")
     damaged = leniently.count("\ufffd")
     intact = len(leniently) - len(leniently.encode("ascii", "ignore")) - damaged
-    if intact > 2 * damaged or re.fullmatch(rb"[\0-\x7f]*[\xe0-\xf4][\x80-\xbf]{1,2}", data):
+    if intact > 2 * damaged or cut:
         return _strictly(data, name, "utf-8"), None
     guess = _guess_code_page(data)
     return _strictly(data, name, guess or "utf-8"), guess
@@ -96,6 +104,12 @@ def _guess_code_page(data: bytes) -> str | None:
     if sum(length for length in runs if length > 2) > 0.3 * sum(runs):
         from charset_normalizer import from_bytes
 
+        share, codec = max(
+            (sum(map(sample.decode(codec, "ignore").count, letters)) / sum(runs), codec)
+            for codec, letters in _COMMON_LETTERS.items()
+        )
+        if share > 0.55:
+            return codec
         if best := from_bytes(sample, cp_isolation=_OTHER_SCRIPTS, threshold=0.5).best():
             return best.encoding
     fits = {codec: _alphabet_fit(sample, codec) for codec in _ALPHABETS}

@@ -28,7 +28,7 @@ class Document:
         self, path: PurePosixPath, text: str, options: Options, companion: Callable[[PurePosixPath], Any]
     ) -> None:
         self.path = path
-        self.text = text
+        self.text = _without_fence(text)
         self.options = options
         # The JSON of another file of the same export, or None if there is none.
         self.companion = companion
@@ -118,6 +118,13 @@ class Document:
         if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w\\.-]*\s*", self.text[error.pos :]):
             return self.error("the JSON is cut off. Download or copy the file again.", place)
         return self.error(f"this is not valid JSON ({error.msg}). Mend it, or export the file again.", place)
+
+
+def _without_fence(text: str) -> str:
+    """Data copied out of a chatbot's answer comes in a Markdown fence. The line numbers stay."""
+    if text.startswith("```") and (inside := text.rstrip()).endswith("\n```"):
+        return inside[inside.index("\n") : -3]
+    return text
 
 
 def first_has(records: object, *keys: str) -> bool:

@@ -113,7 +113,8 @@ def _present_everywhere(threads: Sequence[Thread]) -> str:
         rooms.setdefault(room, set()).update(thread.members, _speakers(thread))
     everywhere = set.intersection(*filter(None, rooms.values()))
     counts = count_messages(threads)
-    if len(everywhere) == 1 and counts[owner := everywhere.pop()]:
+    # Someone labelled "user" is in every thread too, and is the one speaker who cannot be meant.
+    if len(everywhere) == 1 and counts[owner := everywhere.pop()] and role_named(owner) not in (USER, SYSTEM):
         return owner
     raise ChatFormatError(f"These chats do not say whom the bot should learn to be. {_choices(counts)}")
 

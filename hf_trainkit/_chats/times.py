@@ -12,7 +12,7 @@ from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.options import DATE_ORDERS, option
 
 DAY = 86_400
-DIRECTION_MARKS = "\u200e\u200f\u061c\u202a\u202b\u202c\u2066\u2067\u2068\u2069\ufeff"
+DIRECTION_MARKS = "\u200b\u200e\u200f\u061c\u202a\u202b\u202c\u2066\u2067\u2068\u2069\ufeff"
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _MONTH = rf"(?i:(?:{'|'.join(_MONTHS)})[a-z]{{0,6}})"

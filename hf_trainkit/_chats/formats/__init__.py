@@ -86,6 +86,11 @@ def choose(document: Document, *, named: bool) -> Format | None:
             raise document.error("the JSON is empty. Export the chat again.")
         held = f"the keys {', '.join(list(first)[:8])}" if isinstance(first, dict) else "no objects"
         problem = f"this JSON, with {held}, is no known chat format"
+    elif document.suffix in (".json", ".jsonl"):
+        raise document.error(
+            f"expected a JSON object or list, not {document.text.lstrip()[:30]!r}. Remove what stands before it.",
+            "line 1",
+        )
     else:
         problem = "this is no known chat format"
     raise document.error(

@@ -1,6 +1,7 @@
 """DiscordChatExporter's JSON and CSV."""
 
 import re
+from typing import Any
 
 from hf_trainkit._chats.document import Document, first_has
 from hf_trainkit._chats.rows import find_header, read_rows
@@ -8,7 +9,7 @@ from hf_trainkit._chats.speakers import clean_name
 from hf_trainkit._chats.threads import Drop, Message, Thread, distinct_names, in_time_order
 from hf_trainkit._chats.times import column_seconds, iso_seconds
 
-_SPOKEN_TYPES = ("Default", "Reply", "0", "19")
+_SPOKEN_TYPES = ("default", "reply", "0", "19")
 _COLUMNS = {"author", "date", "content", "attachments"}
 # The CSV has no type column, so the exporter's own sentences are all that marks an event.
 _NOTICE = re.compile(
@@ -21,10 +22,10 @@ _NOTICE = re.compile(
 def matches(document: Document) -> bool:
     if not document.is_json:
         return find_header(document, _COLUMNS.issubset) is not None
-    records = document.root.get("messages")
-    return {"guild", "channel", "messages"} <= document.root.keys() or (
-        first_has(records, "author", "timestamp", "content") and isinstance(records[0].get("author"), dict)  # type: ignore[index]
-    )
+    records: Any = document.root.get("messages")
+    if first_has(records, "author", "timestamp", "content"):
+        return any(isinstance(record, dict) and isinstance(record.get("author"), dict) for record in records)
+    return {"guild", "channel", "messages"} <= document.root.keys()
 
 
 def read(document: Document) -> list[Thread]:
@@ -39,7 +40,7 @@ def _read_json(document: Document) -> Thread:
         channel = document.root.get("channel", {}).get("id")
         for number, record in enumerate(document.root["messages"], 1):  # noqa: B007
             text = (record["content"] or "").strip()
-            if str(record.get("type", "Default")) not in _SPOKEN_TYPES:
+            if str(record.get("type", "Default")).strip().lower() not in _SPOKEN_TYPES:
                 document.drops[Drop.NOTICE] += 1
             elif not text and record.get("forwardedMessage"):
                 document.drops[Drop.FORWARDED] += 1
@@ -50,7 +51,7 @@ def _read_json(document: Document) -> Thread:
                 author = record["author"]
                 account = str(author.get("id") or author["name"])
                 if account not in names:
-                    names[account] = clean_name(author["name"])
+                    names[account] = clean_name(author.get("name") or account)
                     nicknames[account] = author.get("nickname") or account
                 messages.append((iso_seconds(record["timestamp"]), account, text))
     return _thread(messages, names, nicknames, channel)
@@ -69,6 +70,8 @@ def _read_csv(document: Document) -> Thread:
         text = row["content"].strip()
         if not text:
             document.drops[Drop.MEDIA if row["attachments"].strip() else Drop.EMPTY] += 1
+        elif not row["author"].strip():
+            document.drops[Drop.NO_SPEAKER] += 1
         elif _NOTICE.fullmatch(text):
             document.drops[Drop.NOTICE] += 1
         else:

@@ -19,7 +19,7 @@ _SENT = re.compile(
     r"voice message|(?:live )?location|attachment)s?(?: from \w+)?|shared a (?:story|post|reel|link))\."
 )
 # Older files mark these by their type, so there the same words are somebody's own.
-_MEMBERSHIP = r"left the group|added .+ to the group|removed .+ from the group"
+_MEMBERSHIP = r"left the (?:group|chat|conversation)|added .+ to the group|removed .+ from the group"
 _EVENT = re.compile(
     rf"(?P<who>.{{1,60}}?) (?:(?P<membership>{_MEMBERSHIP})"
     r"|named the group .+|(?:changed|removed) the group (?:photo|name)|changed the group name to .+"
@@ -31,7 +31,7 @@ _EVENT = re.compile(
     r"|(?:un)?pinned a message|unsent a message|created the group|waved at .+|is waving at you"
     r"|(?:started|joined) (?:an?|the) (?:video |audio )?(?:call|chat)|started sharing video"
     r"|missed (?:a|your) (?:video )?(?:call|chat)(?: from .+| with .+)?"
-    r"|turned (?:on|off) (?:disappearing messages|member approval).*)\.",
+    r"|turned (?:on|off) (?:disappearing messages|member approval).*)\.?",
     re.DOTALL,
 )
 # An ordinary "You ..." sentence is likely enough that these need a name in front.
@@ -45,7 +45,7 @@ _STOCK = re.compile(
 )
 # One quick search spares nearly every message the patterns above.
 _MAY_BE_EVENT = re.compile(
-    r" (?:message|sent|shared|group|poll|nickname|theme|colors|emoji|quick|wav|call|chat|video|ended|member"
+    r" (?:message|sent|shared|group|conversation|poll|nickname|theme|colors|emoji|quick|wav|call|chat|video|ended|member"
     r"|connected|Facebook)"
 )
 
@@ -120,9 +120,12 @@ def _event(text: str, sender: str, record: dict[str, Any]) -> Drop | None:
         return Drop.REACTION
     if match := _SENT.fullmatch(text):
         by_sender = match["who"] in actors
-        if (by_sender and match["bare"]) or (_has_media(record) and (by_sender or match["bare"])):
+        # Any one sign could be typed, as in "You sent a photo.", so it takes two.
+        signs = (by_sender, by_sender and match["who"] != "You", bool(match["bare"]), _has_media(record))
+        if sum(signs) > 1:
             return Drop.MEDIA
     if (match := _EVENT.fullmatch(text)) and match["who"] in actors:
-        typed = (match["membership"] and record.get("type") == "Generic") or _ALSO_SPEECH.match(text)
+        unmarked = match["membership"] and record.get("type") == "Generic"
+        typed = match["who"] == "You" and (unmarked or not text.endswith(".") or _ALSO_SPEECH.match(text))
         return None if typed else Drop.NOTICE
     return Drop.NOTICE if _STOCK.fullmatch(text) else None

@@ -22,6 +22,7 @@ _FRONT_MATTER = re.compile(
     r"(?i)title|date|exported.*|participants|source|note|topic|subject|created.*|generated.*"
 )
 _STAMPED = re.compile(r"\W{0,3}(?:\d{1,4}[./-] ?\d{1,2}[./, -]|\d{1,2}:\d\d)")
+_CODE = re.compile(r'^[\d ,.|-]+\d$|[{}=;\[]$|",$|</\w+>$|/>$')
 _WHICH = f"Pass {option('format', 'transcript')} for 'Name: text' lines, or {option('format', 'lines')}"
 _WHICH += " if two unnamed speakers take turns."
 _LINES_SAMPLED = 2000
@@ -92,7 +93,8 @@ def read_transcript(document: Document) -> list[Thread]:
         spellings = {name.casefold(): name for name, _ in reversed(names.most_common())}
         speakers = {name: spellings[name.casefold()] for name in names}
     # Where every turn is closed, whatever stands before the mark is part of it.
-    closed = 10 * document.text.count(EOL) >= 9 * sum(names[name] for name in speakers if names[name] > 1) > 0
+    regular_turns = sum(names[name] for name in speakers if names[name] > 1)
+    closed = document.text.rstrip().endswith(EOL) and document.text.count(EOL) >= max(2, 0.9 * regular_turns)
 
     dialogues: list[list[tuple[str, list[str]]]] = []
     blanks, is_open, divided = 0, False, True
@@ -177,12 +179,7 @@ def _refuse_other_text(document: Document, blocks: list[list[str]]) -> None:
         "the lines look like rows of a table without a known header": sum(
             "\t" in line.strip() for line in lines
         ),
-        "the lines look like code or data": sum(
-            not re.search(r"[^\W\d]|[^\x00-\x7f]|[?!.)]", line)
-            or line.rstrip()[-1] in "{}[];="
-            or line.rstrip()[-2:] in ('",', "/>")
-            for line in lines
-        ),
+        "the lines look like code or data": sum(bool(_CODE.search(line.strip())) for line in lines),
         "the lines look like wrapped prose": wrapped if max(map(len, lines), default=0) <= 120 else 0,
     }
     for sign, count in signs.items():

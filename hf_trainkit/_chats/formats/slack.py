@@ -1,6 +1,5 @@
 """A Slack workspace export: a folder per channel, a file per day, and the people in users.json."""
 
-import os
 import re
 from collections.abc import Callable
 from functools import lru_cache
@@ -16,7 +15,7 @@ _COMPANIONS = {*_PEOPLE_FILES, "channels.json", "groups.json", "dms.json", "mpim
 _COMPANIONS |= {"integration_logs.json", "canvases.json", "file_conversations.json", "lists.json"}
 _SPOKEN = (None, "thread_broadcast", "reply_broadcast", "me_message", "file_share")
 _REASONS = {"bot_message": Drop.BOT, "tombstone": Drop.DELETED, "message_deleted": Drop.DELETED}
-_MARKUP = re.compile(r"<([@#!]?)([^<>|]+)(?:\|([^<>]*))?>")
+_MARKUP = re.compile(r"<([@#!]|(?=\w+:))([^<>|]+)(?:\|([^<>]*))?>")
 
 
 def matches(document: Document) -> bool:
@@ -30,7 +29,7 @@ def is_companion(document: Document) -> bool:
 def read(document: Document) -> list[Thread]:
     channel = document.path.parent
     with document.expecting("Slack's list of people in users.json", lambda: None):
-        export = PurePosixPath(os.path.normpath(channel / "..").replace(os.sep, "/"))
+        export = channel / ".." if channel.name in ("", "..") else channel.parent
         names, aliases = _directory(document.companion, export)
     # Replies are interleaved with the channel, and each set is a conversation of its own.
     branches: dict[str | None, list[Message]] = {}

@@ -27,7 +27,7 @@ from hf_trainkit._chats.times import (
 from hf_trainkit._text import counted
 
 _MARKS = f"[{DIRECTION_MARKS}]*"
-_WORDS = r"[^\d\[\]:]"
+_WORDS = r"[^\d\[\]:\t;]"
 _DATE_FIRST = rf"{DATE}(?P<before>{_WORDS}{{1,22}}){CLOCK}(?P<after>{_WORDS}{{0,22}}?)"
 _TIME_FIRST = rf"(?P<before>){CLOCK}(?P<after>{_WORDS}{{1,22}}){DATE}"
 _LAYOUTS = [
@@ -35,6 +35,7 @@ _LAYOUTS = [
     for opening, closing in ((r"\[", r"\](?: - |:? |$)"), ("", r"\s[-–—](?:\s|$)"), ("", ": "))
     for stamp in (_DATE_FIRST, _TIME_FIRST)
 ]
+_OLD_LAYOUTS = _LAYOUTS[-2:]
 _MAY_BE_HEADER = re.compile(rf"{_MARKS}\[?{_MARKS}(?:\d|[A-Z][a-z]+\.? \d)")
 _NAMED = re.compile(r"(.{1,100}?)[:：](?:\s|$)(.*)")
 _HALF_A_HEADER = re.compile(rf"{_MARKS}(?:\[\d[\d./,: -]*(?:\s?[APap][Mm]?)?|{DATE},[\d: ]*)")
@@ -56,9 +57,17 @@ def _header(number: int, line: str) -> _Header | None:
     if _MAY_BE_HEADER.match(line):
         for layout, pattern in enumerate(_LAYOUTS):
             if (match := pattern.match(line)) and int(match["hour"]) <= 24 and int(match["minute"]) < 60:
+                words = f"{match['before']} {match['after']}"
+                # In "18:05 Sam: hi" the name must not pass for a word such as "PM".
+                if (
+                    pattern in _OLD_LAYOUTS
+                    and re.search(r"\w", match["after"])
+                    and period_start(words) is None
+                ):
+                    continue
                 style = (layout, _date_style(match["date"]), "," in match["before"])
                 stamp = Stamp(match["date"], seconds_of_day(match), number + 1)
-                return _Header(number, style, stamp, f"{match['before']} {match['after']}", match["rest"])
+                return _Header(number, style, stamp, words, match["rest"])
     return None
 
 
@@ -77,7 +86,11 @@ def matches(document: Document) -> bool:
     # Under a title it takes more than one dated line, which any chat might quote.
     named = sum(bool(_NAMED.match(header.rest)) for header in headers)
     if headers[0].line:
-        return named > 1 and 2 * len(headers) > len(lines) - headers[0].line and document.suffix != ".csv"
+        return (
+            named > 1
+            and 2 * len(headers) > len(lines) - headers[0].line
+            and document.suffix not in (".csv", ".tsv")
+        )
     return named > 0 or "whatsapp" in f"{document.path.name} {lines[0]}".lower() or "encrypted" in lines[0]
 
 

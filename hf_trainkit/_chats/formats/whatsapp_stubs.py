@@ -17,6 +17,7 @@ def _phrases(listing: str) -> frozenset[str]:
 
 # Android, in angle brackets.
 _OMITTED = _phrases("""
+    Medien ausgelassen | Media eliminati | Medya atlanmış | Медиа пропущены | 媒体省略 | 미디어 생략
     Media omitted | Video note omitted | View once voice message omitted | Medien ausgeschlossen
     Medien weggelassen | Multimedia omitido | Archivo omitido | Médias omis | Fichier omis | Media omessi
     Media omesso | Mídia oculta | Mídia omitida | Arquivo de mídia oculto | Ficheiro não revelado
@@ -43,6 +44,8 @@ _DELETED = _phrases("""
     삭제된 메시지입니다
 """)
 _NOTICES = _phrases("""
+    Пропущенный аудиозвонок | Пропущенный видеозвонок | Пропущенный голосовой вызов
+    Cevapsız sesli arama | Cevapsız görüntülü arama
     Missed voice call | Missed video call | Missed group voice call | Missed group video call
     Waiting for this message | Waiting for this message. This may take a while | Verpasster Sprachanruf
     Verpasster Videoanruf | Llamada perdida | Llamada de voz perdida | Videollamada perdida
@@ -56,6 +59,7 @@ _EDITED = _phrases("""
     Ta wiadomość została edytowana | Сообщение изменено | ההודעה נערכה | تم تعديل هذه الرسالة
 """)
 _ATTACHED = _phrases("""
+    dosya eklendi | файл прикреплен | ファイル添付 | 附件
     file attached | Datei angehängt | archivo adjunto | fichier joint | file allegato | arquivo anexado
     ficheiro anexado | bestand bijgevoegd | file terlampir | dosya ekli | файл добавлен | קובץ מצורף
     الملف مرفق
@@ -64,17 +68,20 @@ _BRACKETED = re.compile(r"<([^<>\n]{2,60})>")
 _LAST_BRACKETS = re.compile(rf"([{DIRECTION_MARKS}]?)<([^<>\n]{{2,60}})>$")
 _ANDROID_FILE = re.compile(r"(.{1,200}\.\w{2,5}) \(([^()]{2,30})\)")
 _NUMBERED_FILE = re.compile(r"[A-Z]{3}-\d{8}-WA\d+\.\w*")
-_IOS_FILE = re.compile(r"<[^<>:]{2,30}: ([^<>]+\.\w{2,5})>")
+_IOS_FILE = re.compile(r"<[^<>:：]{2,30}(?:: |： ?)([^<>]+\.\w{2,5})>")
 _DOCUMENT_TITLE = re.compile(r"[^\n]*\.\w{2,5}|[^\n]* • \W*\d+[^\n•]{0,20}")
 _OTHER_MEDIA = re.compile(
     r"null|live location shared|[^\s:]{2,20} ?: https://maps\.google\.com/\?q=[-\d.,]+"
     r"|[A-ZÀ-Ý]+ ?:\n.+(?:\n[A-ZÀ-Ý]+ ?: .* \(\d+ \w+\))+"  # A poll.
 )
 _IOS_MEDIA = re.compile(r"(?:image|video|audio|sticker|GIF|document|Contact card|video note) omitted")
-_IOS_MEDIA_WORD = re.compile(r"(?i)omit|weggela|absent|omis|omess|ocult|отсутств|<.*>|^POLL:|https://maps")
+_IOS_MEDIA_WORD = re.compile(
+    r"(?i)omit|weggela|absent|omis|omess|ocult|dahil|отсутств|<.*>|^POLL:|https://maps"
+)
 _ENCRYPTION_NOTICE = re.compile(
     r"Messages (?:and calls|to this \w+(?: and calls)?) are .{0,20}end-to-end encrypt.*"
 )
+_MEDIA_WORD = re.compile(r"(?i)m[eéií]d[iy]|мед[иі]|媒[体體]|メディア|미디어|מדיה|وسائط|πολυμέσ")
 _REPEATS_OF_A_STUB = 3
 
 
@@ -91,7 +98,7 @@ class Stubs:
         if not ios and bracketed and _OMITTED.isdisjoint(bracketed):
             phrase, count = bracketed.most_common(1)[0]
             words = phrase[0].isalpha() and not phrase.islower() and (" " in phrase or not phrase.isascii())
-            if words and (count >= _REPEATS_OF_A_STUB or re.search(r"(?i)m[eéií]di|меди|medy", phrase)):
+            if words and (count >= _REPEATS_OF_A_STUB or _MEDIA_WORD.search(phrase)):
                 self._omitted = frozenset([phrase])
                 document.warn(f"<{phrase}> was taken for WhatsApp's stand-in for media, and dropped.")
 
@@ -100,13 +107,13 @@ class Stubs:
         body = body.strip()
         if self._ios and (file := _IOS_FILE.search(body)):
             self._document.attachments.add(file[1])
-        if self._marked and body.startswith(LRM):
+        if self._marked and body.startswith(LRM) and not _bare(body).startswith("@"):
             if _stock(body) in _DELETED:
                 return Drop.DELETED
             return Drop.MEDIA if flagged or _IOS_MEDIA_WORD.search(_bare(body)) else Drop.NOTICE
         if edited := body.endswith(">") and _LAST_BRACKETS.search(body):
             mark, phrase = edited.groups()
-            if phrase.rstrip(".") in _EDITED or (self._ios and mark and ": " not in phrase):
+            if phrase.rstrip(".") in _EDITED or (self._ios and mark and not _IOS_FILE.search(body)):
                 body = body[: edited.start()].rstrip()
         if self._ios and LRM in body:
             caption, _, stub = body.rpartition(LRM)

@@ -1,0 +1,153 @@
+# ruff: noqa: RUF001
+"""Finding files, decoding them, and refusing those that cannot be read."""
+
+import gzip
+import json
+
+import pytest
+
+from hf_trainkit import ChatFormatError
+from hf_trainkit._chats import sources
+from tests.support import chats
+from tests.support.chats import SMALL_TALK, expected_turns, read, save, texts, turns, zipped
+
+EXPECTED = expected_turns(SMALL_TALK, "Sam")
+WHATSAPP = chats.whatsapp(SMALL_TALK)["_chat.txt"]
+SAMPLES = {
+    "chat.txt": WHATSAPP,
+    "chat.csv": chats.table(SMALL_TALK)["chat.csv"],
+    "result.json": json.dumps(chats.telegram(SMALL_TALK)["result.json"], ensure_ascii=False, indent=1),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_encodings_and_line_ends_give_the_clean_result(tmp_path, name, newline, encoding):
+    assert turns(save(tmp_path / name, SAMPLES[name].replace("\n", newline), encoding), "Sam") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "¿Qué tal, señor? Voilà, schön, naïve, 5 €"),
+        ("cp1252", "Não, a ação é amanhã"),
+        ("cp1250", "Cześć, będę później, dziękuję"),
+        ("cp1250", "Děkuji, přijdu ve čtvrtek"),
+        ("cp1254", "Teşekkürler, yarın görüşürüz, sağ ol"),
+        ("cp1251", "Привет, как дела? Я приду завтра вечером"),
+        ("cp1253", "Καλημέρα, τι κάνεις; Θα έρθω αύριο το βράδυ"),
+        ("cp1255", "שלום, מה שלומך? אני אגיע מחר בערב"),
+        ("cp1256", "مرحبا، كيف حالك؟ سأصل غدا في المساء"),
+        ("cp932", "こんにちは、元気ですか。明日の夜に行きます"),
+        ("gbk", "你好，最近怎么样？我明天晚上过来看你"),
+        ("cp949", "안녕하세요, 잘 지내세요? 내일 저녁에 갈게요"),
+    ],
+)
+def test_code_page_is_guessed_and_named(tmp_path, caplog, encoding, text):
+    assert texts(save(tmp_path / "a.txt", f"Ann: {text}\nSam: ok\n", encoding)) == [text, "ok"]
+    assert "--encoding" in caplog.text
+
+
+def test_encoding_option_overrides_the_guess(tmp_path):
+    assert texts(save(tmp_path / "a.txt", "A: café\nB: ok\n", "mac_roman"), encoding="mac_roman")[0] == "café"
+
+
+def test_folder_zip_glob_and_list_agree(tmp_path):
+    files = chats.messenger(SMALL_TALK, per_file=1) | {
+        "your_facebook_activity/messages/inbox/zoe_1/photos/a.jpg": b"\xff\xd8\xff",
+        "your_facebook_activity/messages/inbox/zoe_1/files/play.txt": "A: a\nB: b\nA: c\n",
+        "your_facebook_activity/messages/autofill.json": {"autofill": {}},
+        "ads/no-data.txt": "You have no data in this section",
+        "ads/broken.json": "{",
+        "__MACOSX/._message_1.json": b"\0\5\26\7",
+    }
+    paths = [save(tmp_path / "out" / name, content) for name, content in files.items()]
+    archive = save(tmp_path / "facebook", zipped(files))
+    nested = save(tmp_path / "outer.zip", zipped({"inner.zip": zipped(files)}))
+    for given in (
+        tmp_path / "out",
+        archive,
+        nested,
+        f"{tmp_path}/out/**/*.json",
+        paths[:6],
+        [archive, nested],
+    ):
+        assert turns(given, "Sam") == EXPECTED
+
+
+def test_brackets_in_a_file_name_are_not_a_glob(tmp_path):
+    assert turns(save(tmp_path / "chat [1].txt", WHATSAPP), "Sam") == EXPECTED
+
+
+def test_gzipped_file_is_read(tmp_path):
+    assert turns(save(tmp_path / "chat.txt.gz", gzip.compress(WHATSAPP.encode())), "Sam") == EXPECTED
+
+
+def test_folder_that_links_to_itself_is_read_once(tmp_path):
+    save(tmp_path / "chat.txt", WHATSAPP)
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert read(tmp_path, "Sam").files == {"WhatsApp": 1}
+
+
+def test_bare_lines_in_a_folder_count_only_when_alone(tmp_path, caplog):
+    save(tmp_path / "list.txt", "milk\neggs\n")
+    save(tmp_path / "README.txt", "About\nthis folder\n")
+    assert texts(tmp_path) == ["milk", "eggs"]
+    save(tmp_path / "chat.txt", WHATSAPP)
+    assert turns(tmp_path, "Sam") == EXPECTED
+    assert "Skipped 1 text file" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "", "is empty"),
+        ("a.txt", "\ufeff \n", "is empty"),
+        ("a.json", "[]", "is empty"),
+        ("a.json", SAMPLES["result.json"][:200], r"line \d+, column \d+: the JSON is cut off"),
+        ("a.json", '{"messages": [1,, 2]}', "line 1, column 17: this is not valid JSON"),
+        ("a.json", "[" * 100_000, "nested past the limit"),
+        ("a.txt", "A: é\nB: 😀".encode()[:-1], "line 2: the file is cut off"),
+        ("a.txt", "A: ééé\nB: ".encode() + b"\xff ok", "line 2: .*--encoding"),
+        ("a.zip", zipped({"_chat.txt": WHATSAPP})[:-30], "cut off or damaged"),
+        ("a.zip", zipped({}), "no chats were found"),
+        ("a.zip", zipped({"inbox/a/message_1.html": "<html>", "a.txt": "x\ny"}), "choose JSON"),
+        ("a.zip", zipped({"a.txt": WHATSAPP, "message_1.json": '{"partic'}), "message_1.json.*cut off"),
+        ("a.html", "<!DOCTYPE html><html>", "choose JSON"),
+        ("a.png", b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not a text file"),
+        ("a.xlsx", zipped({"xl/workbook.xml": "<x/>"}), "save a spreadsheet as CSV"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_unreadable_file_is_named_with_the_cause(tmp_path, name, content, message):
+    with pytest.raises(ChatFormatError, match=f"{name}.*{message}"):
+        read(save(tmp_path / name, content), "Sam")
+
+
+@pytest.mark.parametrize("format", ["messenger", "telegram", "discord", "slack", "chatgpt", "messages"])
+@pytest.mark.parametrize("content", ["A: hi\nB: hello\n", '{"name": "settings"}', "[[1], 2]"])
+def test_wrong_format_is_an_error_about_the_file(tmp_path, format, content):
+    with pytest.raises(ChatFormatError, match=r"a\.txt"):
+        read(save(tmp_path / "a.txt", content), format=format)
+
+
+def test_missing_path_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nothing"):
+        read(tmp_path / "nothing*.txt")
+
+
+def test_zips_nested_too_deep_are_refused(tmp_path):
+    content = zipped({"_chat.txt": WHATSAPP})
+    for _ in range(sources.MAX_ZIP_DEPTH):
+        content = zipped({"inner.zip": content})
+    with pytest.raises(ChatFormatError, match="limit of 3 deep"):
+        read(save(tmp_path / "a.zip", content), "Sam")
+
+
+@pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_UNPACKED_BYTES", "RATIO_APPLIES_FROM"])
+def test_zip_past_a_size_limit_is_refused_unread(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(sources, limit, 10_000)
+    monkeypatch.setattr(sources, "_read_entry", lambda *_: pytest.fail("an entry was unpacked"))
+    with pytest.raises(ChatFormatError, match=r"big\.txt.*limit"):
+        read(save(tmp_path / "a.zip", zipped({"_chat.txt": WHATSAPP, "big.txt": " " * 10**6})), "Sam")
