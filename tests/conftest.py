@@ -30,3 +30,10 @@ settings.load_profile("seeded")
 def _wandb_stays_in_tmp_path(tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
+
+
+@pytest.fixture(autouse=True)
+def _precision_ends_with_its_test():
+    """transformers 4 keeps `bf16=True` in the environment, where the next Trainer finds it."""
+    yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)

@@ -8,8 +8,11 @@ from hf_trainkit._trainer.calling import running_argument
 
 def needs_only_loss(trainer: Trainer) -> bool:
     """Return whether the logits would be thrown away, and the model is whole on this device."""
-    # A subclass's compute_loss, such as SFTTrainer's, may read anything.
-    is_stock = getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss
+    # A subclass's own step or loss, such as SFTTrainer's, may read anything.
+    is_stock = all(
+        getattr(getattr(trainer, method), "__func__", None) is getattr(Trainer, method)
+        for method in ("training_step", "prediction_step", "compute_loss")
+    )
     if not is_stock or trainer.compute_loss_func or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         return False
     return running_argument(trainer, "prediction_step", "prediction_loss_only") in (None, True)

@@ -6,6 +6,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from transformers import GPT2LMHeadModel
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Attention, GPT2Block, GPT2Model
@@ -21,9 +22,14 @@ _UNDERSTOOD = {"input_ids", "attention_mask", "labels", "num_items_in_batch", "r
 
 def install_fast_path(wrapped: torch.nn.Module) -> bool:
     """Teach the GPT-2 in `wrapped` the mark. Return False, changing nothing, where that cannot work."""
-    model = next((module for module in wrapped.modules() if type(module) is GPT2LMHeadModel), None)
+    # These wrappers pass the output through. A module of the user's own might read its logits.
+    model: Any = extract_model_from_parallel(wrapped, keep_torch_compile=False)
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
     # DataParallel's replicas would all share one forward, bound to the first device's weights.
-    if model is None or (torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ):
+    if type(model) is not GPT2LMHeadModel or (
+        torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ
+    ):
         return False
     if "forward" not in vars(model):
         model.forward = MethodType(_forward, model)

@@ -1,0 +1,60 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import hf_trainkit
+from tests.support.processes import run_python
+
+PACKAGE = Path(hf_trainkit.__file__).parent
+BASE = {"_log", "_text", "_files"}
+GROUND = {"_history", "_trainer"}
+FEATURES = {"_chats", "_curves", "_dialogue", "_health", "_length"}
+DOORS = {"_dialogue": {"_length.limit", "_curves.text"}, "_health": {"_curves.text"}}
+HEAVY = {"accelerate", "datasets", "evaluate", "matplotlib", "tensorboard", "torch", "transformers", "wandb"}
+
+
+def own_imports(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import, which this test cannot follow"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.removeprefix("hf_trainkit.") for name in names if name.startswith("hf_trainkit."))
+
+
+@pytest.mark.parametrize("part", sorted(GROUND | FEATURES))
+def test_imports_run_one_way(part):
+    allowed = {part} | BASE | (GROUND if part in FEATURES else set()) | DOORS.get(part, set())
+    files = list((PACKAGE / part).rglob("*.py"))
+    assert files
+    for file in files:
+        for name in own_imports(file):
+            assert any(f"{name}.".startswith(f"{home}.") for home in allowed), f"{file} imports {name}"
+
+
+def test_every_folder_has_a_place_in_the_order():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == GROUND | FEATURES | {"_cli"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["-c", "import hf_trainkit"], HEAVY),
+        (["-m", "hf_trainkit", "--help"], HEAVY),
+        (["-c", "from hf_trainkit import diagnose, plot_curves, read_chats"], {"torch", "transformers"}),
+    ],
+)
+def test_nothing_heavy_loads_before_it_is_needed(arguments, unwanted):
+    code, output = run_python("-X", "importtime", *arguments)
+    loaded = {line.rpartition("|")[2].strip() for line in output.splitlines()}
+    assert code == 0, output
+    assert "hf_trainkit" in loaded
+    assert not loaded & unwanted
+
+
+def test_type_checkers_see_the_same_names_as_programs():
+    homes = {f"{home}.{name}" for name, home in hf_trainkit._HOMES.items()}
+    assert set(own_imports(PACKAGE / "__init__.py")) == homes
+    assert sorted(hf_trainkit._HOMES) == sorted(hf_trainkit.__all__)
