@@ -127,7 +127,7 @@ class CurveCallback(TrainerCallback):
 
     def _drawable(self, points: list[Point]) -> list[Point]:
         for point in points:
-            if not isinstance(point.value, float | str) and point.metric not in self._skipped_keys:
+            if not point.is_drawable and point.metric not in self._skipped_keys:
                 self._skipped_keys.add(point.metric)
                 logger.warning(
                     "%s skips %r, a %s. Log one number or a string for each key.",
@@ -135,7 +135,7 @@ class CurveCallback(TrainerCallback):
                     point.metric,
                     type(point.value).__name__,
                 )
-        return [point for point in points if isinstance(point.value, float | str)]
+        return [point for point in points if point.is_drawable]
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
@@ -149,7 +149,11 @@ class CurveCallback(TrainerCallback):
 
 
 def _make_numbers_plain(entry: dict[str, Any]) -> None:
-    """A tensor or a NumPy scalar left in the history would crash Trainer's next checkpoint."""
+    """A tensor or a NumPy value left in the history would crash Trainer's next checkpoint."""
     for key, value in entry.items():
-        if not isinstance(value, int | float) and (number := as_number(value)) is not None:
+        if isinstance(value, int | float):
+            continue
+        if (number := as_number(value)) is not None:
             entry[key] = number
+        elif hasattr(value, "tolist"):
+            entry[key] = value.tolist()

@@ -13,20 +13,38 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 _Series = dict[str, dict[int, Event]]
 
 
-def catch_up_events(written: Iterable[Event], history: Iterable[Event], resumed_at: int) -> Iterator[Event]:
-    """Yield the events that leave `history`, and whatever else was written up to `resumed_at`."""
+def catch_up_events(
+    written: Iterable[Event], history: Iterable[Event], resumed_at: int | None
+) -> Iterator[Event]:
+    """Yield the events that leave `history`, and whatever else was written up to `resumed_at`, or at all."""
     shown, wanted = _by_tag(written), _by_tag(history)
     for tag, events in shown.items():
         for step, event in events.items():
             known = wanted[tag].get(step)
-            if step <= resumed_at and (known is None or _content(known) == _content(event)):
+            is_kept = resumed_at is None or step <= resumed_at
+            if is_kept and (known is None or _content(known) == _content(event)):
                 wanted[tag][step] = event  # keeps its wall time
-    start = min([resumed_at + 1, *(step for tag in wanted for step in _parting(shown[tag], wanted[tag]))])
+    starts = [step for tag in wanted for step in _parting(shown[tag], wanted[tag])]
+    if resumed_at is not None:
+        starts.append(resumed_at + 1)
+    if not starts:
+        return
+    start = min(starts)
     if any(shown.values()):
         # The Python loader takes the first START it ever sees for the run's beginning.
         yield from [Event(step=start, session_log=SessionLog(status=SessionLog.START))] * 2
     again = (event for events in wanted.values() for step, event in events.items() if step >= start)
     yield from sorted(again, key=lambda event: event.step)
+
+
+def contradicts(written: Iterable[Event], history: Iterable[Event]) -> bool:
+    """Return whether the two have different values for some tag and step."""
+    shown = _by_tag(written)
+    return any(
+        step in shown[tag] and _content(shown[tag][step]) != _content(event)
+        for tag, events in _by_tag(history).items()
+        for step, event in events.items()
+    )
 
 
 def _by_tag(events: Iterable[Event]) -> _Series:

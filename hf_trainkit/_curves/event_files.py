@@ -1,5 +1,6 @@
 """Writing and reading TensorBoard's event files, on a disk or wherever TensorBoard's gfile reaches."""
 
+import errno
 import io
 import os
 import time
@@ -13,6 +14,7 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 _PREFIX = "events.out.tfevents."
 OWN_MARK = ".hf_trainkit-"
+WRITE_ERRORS = (OSError, tf.errors.OpError)
 
 
 class DirectWriter(SummaryWriter):
@@ -40,7 +42,9 @@ class _EventFile:
         stamps = (name.removeprefix(_PREFIX).partition(".")[0] for name in event_file_names(folder))
         stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdigit())])
         self._folder = folder
-        self._file = tf.io.gfile.GFile(os.path.join(folder, f"{_PREFIX}{stamp:010d}{suffix}"), "wb")
+        self._path = os.path.join(folder, f"{_PREFIX}{stamp:010d}{suffix}")
+        self._file = tf.io.gfile.GFile(self._path, "wb")
+        self._is_started = False
         self._pending = io.BytesIO()
         self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
         self.flush()
@@ -54,8 +58,12 @@ class _EventFile:
     def flush(self) -> None:
         if records := self._pending.getvalue():
             self._pending = io.BytesIO()
+            # Writing on would succeed, without the earlier points or to a file that nobody can open.
+            if self._is_started and not tf.io.gfile.exists(self._path):
+                raise FileNotFoundError(errno.ENOENT, "Its event file was removed")
             self._file.write(records)
             self._file.flush()
+            self._is_started = True
 
     def close(self) -> None:
         self._file.close()

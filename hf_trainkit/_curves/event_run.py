@@ -11,10 +11,11 @@ from tensorboard.compat import tf
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter, summary
 
-from hf_trainkit._curves.catch_up import catch_up_events
+from hf_trainkit._curves.catch_up import catch_up_events, contradicts
 from hf_trainkit._curves.event_files import OWN_MARK, DirectWriter, event_file_names, names_in, read_events
 from hf_trainkit._curves.folders import folder_name, free_folder, runs_in
 from hf_trainkit._history.points import TRAIN, Point
+from hf_trainkit._text import printable
 
 
 class EventRun:
@@ -23,9 +24,11 @@ class EventRun:
     `borrowed` writers are the caller's: they are used for their splits and never closed.
     """
 
-    def __init__(self, root: str, name: str, borrowed: Mapping[str, SummaryWriter] | None = None) -> None:
+    def __init__(
+        self, root: str, name: str, borrowed: Mapping[str, SummaryWriter] | None = None, run_id: str = ""
+    ) -> None:
         self.root = root
-        self.id = uuid.uuid4().hex[:12]
+        self.id = run_id or uuid.uuid4().hex[:12]
         self.name = name
         self.has_folder = False
         self._borrowed = dict(borrowed or {})
@@ -43,25 +46,28 @@ class EventRun:
     def write(self, points: Iterable[Point]) -> None:
         for point in points:
             if isinstance(point.value, str):
-                self.writer(point.split).add_text(_text_tag(point), point.value, point.step)
+                self.writer(point.split).add_text(*_tag_and_text(point), point.step)
             else:
-                self.writer(point.split).add_scalar(point.tag, point.value, point.step)
+                self.writer(point.split).add_scalar(printable(point.tag), point.value, point.step)
         self.flush()
 
     def write_text(self, tag: str, text: str, step: int) -> None:
         self.writer(TRAIN).add_text(tag, as_literal(text), step)
         self.flush()
 
-    def catch_up(self, history: Iterable[Point], step: int) -> None:
-        """Make the folder show `history`, and nothing after `step`."""
-        wanted: dict[str, list[Event]] = defaultdict(list)
-        for point in history:
-            wanted[self._key(point.split)].append(_as_event(point))
+    def catch_up(self, history: Iterable[Point], step: int | None) -> bool:
+        """Make the folder show `history`, and nothing after `step`. Return whether that took any writing."""
+        wanted, has_written = self._events_by_split(history), False
         for key in [*wanted, *(self._splits_with_files() - wanted.keys())]:
-            writer = self._open(key)
-            for event in catch_up_events(read_events(writer.get_logdir()), wanted[key], step):
-                writer._get_file_writer().add_event(event, walltime=event.wall_time or None)
+            for event in catch_up_events(self._written(key), wanted[key], step):
+                self._open(key)._get_file_writer().add_event(event, walltime=event.wall_time or None)
+                has_written = True
         self.flush()
+        return has_written
+
+    def contradicts(self, history: Iterable[Point]) -> bool:
+        wanted = self._events_by_split(history)
+        return any(contradicts(self._written(key), events) for key, events in wanted.items())
 
     def writer(self, split: str) -> SummaryWriter:
         return self._open(self._key(split))
@@ -78,6 +84,18 @@ class EventRun:
 
     def _key(self, split: str) -> str:
         return split if split in self._borrowed else folder_name(split)
+
+    def _events_by_split(self, points: Iterable[Point]) -> dict[str, list[Event]]:
+        by_split: dict[str, list[Event]] = defaultdict(list)
+        for point in points:
+            by_split[point.split].append(_as_event(point))
+        return defaultdict(list, {self._key(split): events for split, events in by_split.items()})
+
+    def _written(self, key: str) -> Iterable[Event]:
+        if key in self._borrowed:
+            self._borrowed[key].flush()
+            return read_events(os.fspath(self._borrowed[key].get_logdir()))
+        return read_events(os.path.join(self.folder, key)) if self.has_folder else ()
 
     def _splits_with_files(self) -> set[str]:
         own = names_in(self.folder) if self.has_folder else []
@@ -115,18 +133,18 @@ class EventRun:
 
 def as_literal(text: str) -> str:
     """Indent text, so that TensorBoard's Markdown shows `<EOL>` and `*` as they are."""
-    return textwrap.indent(text, "    ")
+    return textwrap.indent(printable(text), "    ")
 
 
 def _remove(path: str) -> None:
     getattr(tf.io.gfile, "remove", os.remove)(path)  # gfile has it only with TensorFlow installed
 
 
-def _text_tag(point: Point) -> str:
-    return f"text/{point.metric}"
+def _tag_and_text(point: Point) -> tuple[str, str]:
+    return printable(f"text/{point.metric}"), printable(point.value)
 
 
 def _as_event(point: Point) -> Event:
     if isinstance(point.value, str):
-        return Event(step=point.step, summary=summary.text(_text_tag(point), point.value))
-    return Event(step=point.step, summary=summary.scalar(point.tag, point.value))
+        return Event(step=point.step, summary=summary.text(*_tag_and_text(point)))
+    return Event(step=point.step, summary=summary.scalar(printable(point.tag), point.value))

@@ -11,6 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from hf_trainkit._curves.callback import CurveCallback, Start
+from hf_trainkit._curves.event_files import WRITE_ERRORS
 from hf_trainkit._curves.event_run import EventRun
 from hf_trainkit._curves.folders import dated_name, folder_name
 from hf_trainkit._curves.settings import public_settings
@@ -47,7 +48,7 @@ class CombinedTensorBoardCallback(CurveCallback):
             isinstance(tb_writers, Mapping) and all(hasattr(w, "add_scalar") for w in tb_writers.values())
         ):
             raise TypeError(
-                f'tb_writers must be like {{"train": SummaryWriter(...), "eval": ...}}, but is {tb_writers!r}.'
+                f'tb_writers must be like {{"train": SummaryWriter(...)}}, but is {tb_writers!r}.'
             )
         self.log_dir = os.path.expanduser(log_dir) if log_dir else None
         self.tb_writers = dict(tb_writers or {})
@@ -60,7 +61,7 @@ class CombinedTensorBoardCallback(CurveCallback):
     ) -> None:
         try:
             super().on_train_begin(args, state, control, **kwargs)
-        except OSError as error:
+        except WRITE_ERRORS as error:
             raise OSError(
                 f"CombinedTensorBoardCallback cannot write to {self._run.root} ({error}). "
                 "Pass a writable folder as log_dir."
@@ -90,7 +91,7 @@ class CombinedTensorBoardCallback(CurveCallback):
     def _open(self, start: Start, args: TrainingArguments, state: TrainerState, model: Any) -> None:
         stored = stored_state(state, "tensorboard")
         if start in (Start.FRESH, Start.RESUMED):
-            with suppress(OSError):
+            with suppress(*WRITE_ERRORS):
                 self._run.close()
             self._run = self._new_run(args, state)
             self._is_behind = self._has_warned = False

@@ -29,7 +29,8 @@ class TrainMetricsCallback(TrainerCallback):
             raise ValueError(f"num_examples must be a whole number of at least 1, but is {num_examples!r}.")
         self.num_examples = num_examples
         self._warned: set[str] = set()
-        self._forget()
+        self._sample: Any = None
+        self._scored_at: tuple[int, bool] | None = None
 
     def on_init_end(self, *events: Any, **kwargs: Any) -> None:
         self._forget()
@@ -69,8 +70,7 @@ class TrainMetricsCallback(TrainerCallback):
             trainer.log(metrics)
 
     def _forget(self) -> None:
-        self._sample: Any = None
-        self._scored_at: tuple[int, bool] | None = None
+        self._sample = self._scored_at = None
 
     def _tolerant(self, compute_metrics: Callable[..., Any]) -> Callable[..., Any]:
         def score(*args: Any, **kwargs: Any) -> Any:

@@ -40,6 +40,15 @@ class CombinedWandbCallback(CurveCallback):
         self._logs_values = False
         self._keys_with_axis: set[str] = set()
         self._redrawn_in_part = -1
+        self._is_due = False
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # Only now have all the eval sets and the training sample been scored for the last step.
+        if self._is_due:
+            with self._contained():
+                self._redraw(args, state)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -47,14 +56,14 @@ class CombinedWandbCallback(CurveCallback):
         super().on_train_end(args, state, control, **kwargs)
         if state.is_world_process_zero:
             with self._contained():
-                self._draw([], args, state)
+                self._redraw(args, state)
             if self._overlays.is_full:
                 logger.warning("Only the first %d metrics got a combined W&B panel.", MAX_PANELS)
 
     def _open(self, start: Start, args: TrainingArguments, state: TrainerState, model: Any) -> None:
         stored = stored_state(state, "wandb")
         self._logs_values = fellow_callback(self, WandbCallback) is None
-        self._redrawn_in_part = -1
+        self._redrawn_in_part, self._is_due, self._has_warned = -1, False, False
         if start is not Start.AFTER_EVALUATION:
             self._overlays = Overlays()
         if start is Start.RESUMED:
@@ -81,29 +90,35 @@ class CombinedWandbCallback(CurveCallback):
             project=os.environ.get("WANDB_PROJECT", "huggingface"),
             name=state.trial_name or (None if args.run_name == args.output_dir else args.run_name),
             config=settings.get("model_config", {}) | settings["args"],
-            **({"id": run_id, "resume": "allow"} if run_id else {}),
+            id=run_id,
+            resume="allow" if run_id else None,
         )
         _runs_started_here.add(run.id)
         return run
 
-    def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
+    def _active_run(self) -> Any:
         import wandb
 
-        run = wandb.run
-        if run is None or run.id != self._run_id:
-            if self._training:
-                raise RuntimeError("its run was finished")
-            return
-        self._overlays.add(points)
-        row = self._values(run, points) if self._logs_values else {}
-        with preserved_random_state(args.device):
-            if self._is_time_to_redraw(points, args, state):
-                row |= self._panels()
-            if row:
-                run.log(row | {STEP_KEY: state.global_step})
+        if wandb.run is not None and wandb.run.id == self._run_id:
+            return wandb.run
+        if self._training:
+            raise RuntimeError("its run was finished")
+        return None
 
-    def _values(self, run: Any, points: list[Point]) -> dict[str, Any]:
-        row = {}
+    def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
+        self._overlays.add(points)
+        if self._logs_values and (run := self._active_run()):
+            self._log_values(run, points)
+        if not self._training:
+            self._redraw(args, state)
+        # Waiting for an evaluation gives the panel both of its lines.
+        elif args.eval_strategy == "no" or any(point.split.startswith("eval") for point in points):
+            part = state.global_step * REDRAWS_PER_RUN // state.max_steps
+            self._is_due |= part > self._redrawn_in_part
+            self._redrawn_in_part = part
+
+    def _log_values(self, run: Any, points: list[Point]) -> None:
+        rows: dict[int, dict[str, Any]] = {}
         for point in points:
             key = f"{point.split}/{point.metric}"
             if point.group == SUMMARY:
@@ -112,18 +127,15 @@ class CombinedWandbCallback(CurveCallback):
             if key not in self._keys_with_axis:
                 self._keys_with_axis.add(key)
                 run.define_metric(key, step_metric=STEP_KEY)
-            row[key] = point.value
-        return row
+            rows.setdefault(point.step, {})[key] = point.value
+        for step, row in sorted(rows.items()):
+            run.log(row | {STEP_KEY: step})
 
-    def _is_time_to_redraw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> bool:
-        if not self._training:
-            return True
-        # Waiting for an evaluation gives the panel both of its lines.
-        if args.eval_strategy != "no" and not any(point.split.startswith("eval") for point in points):
-            return False
-        part = state.global_step * REDRAWS_PER_RUN // state.max_steps
-        is_due, self._redrawn_in_part = part > self._redrawn_in_part, part
-        return is_due
+    def _redraw(self, args: TrainingArguments, state: TrainerState) -> None:
+        self._is_due = False
+        with preserved_random_state(args.device):
+            if (run := self._active_run()) and (panels := self._panels()):
+                run.log(panels | {STEP_KEY: state.global_step})
 
     def _panels(self) -> dict[str, Any]:
         import wandb

@@ -41,6 +41,10 @@ class Point(NamedTuple):
     def tag(self) -> str:
         return f"{self.group}/{self.metric}"
 
+    @property
+    def is_drawable(self) -> bool:
+        return isinstance(self.value, float | str)
+
 
 def as_number(value: Any) -> float | None:
     """Return a Python number, a NumPy scalar or a one-element tensor as a float, all else as None."""

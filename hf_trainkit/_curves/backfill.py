@@ -1,0 +1,68 @@
+"""Combined TensorBoard curves from the history of a run that has already been trained."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hf_trainkit._curves.event_files import WRITE_ERRORS, names_in
+from hf_trainkit._curves.event_run import EventRun
+from hf_trainkit._curves.folders import folder_name
+from hf_trainkit._history.points import CURVE, Point
+from hf_trainkit._history.run import Run
+from hf_trainkit._history.timeline import Timeline
+from hf_trainkit._trainer.stored import STATE_KEY
+
+
+class Backfilled(NamedTuple):
+    root: str
+    folder: str
+    splits: list[str]
+    has_written: bool  # False if the folder already showed every point
+
+
+def backfill(run: Run, log_dir: str | None = None) -> Backfilled:
+    """Add what is missing to the folder that holds this run's curves, or else start a new one."""
+    timeline = Timeline()
+    timeline.restored_step = run.best_step
+    points = [point for point in timeline.replay(run.history) if point.is_drawable]
+    curves = [point for point in points if point.group == CURVE and isinstance(point.value, float)]
+    if not curves:
+        raise ValueError(
+            f"{run.state_file} has no loss or metric to draw. Was the run shorter than logging_steps?"
+        )
+    root = os.path.expanduser(log_dir) if log_dir else str(run.output_dir / "runs")
+    try:
+        events = _earlier_curves(run, root, curves) or EventRun(
+            root, folder_name(run.name) if log_dir else "backfill", run_id=_id_from_history(run)
+        )
+        has_written = events.catch_up(points, None)
+        events.close()
+    except WRITE_ERRORS as error:
+        raise OSError(f"Cannot write to {root} ({error}). Pass a writable folder as --log_dir.") from error
+    splits = list(dict.fromkeys(point.split for point in curves))
+    return Backfilled(root, os.path.normpath(events.folder), splits, has_written)
+
+
+def _earlier_curves(run: Run, root: str, curves: list[Point]) -> EventRun | None:
+    for name, run_id in _places_to_look(run, root):
+        events = EventRun(root, name)
+        events.continue_in(name, run_id)
+        if events.has_folder and not events.contradicts(curves):
+            return events
+    return None
+
+
+def _places_to_look(run: Run, root: str) -> Iterator[tuple[str, str]]:
+    """Yield the folder and run id of the callback's own curves, then of any earlier backfill."""
+    match run.callback_states.get(STATE_KEY):
+        case {"tensorboard": {"folder": str(name), "id": str(run_id)}} if run_id:
+            yield name, run_id
+    for name in names_in(root):
+        yield name, _id_from_history(run)
+
+
+def _id_from_history(run: Run) -> str:
+    """The same for every checkpoint of a run, however far it has come."""
+    return hashlib.sha256(json.dumps(run.history[0], sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,233 @@
+import json
+import pickle
+
+import numpy as np
+import optuna
+import pytest
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from hf_trainkit import CombinedTensorBoardCallback
+from tests.support.curves import LOSS, At, logged, runs_under, steps, warnings_in, written
+from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
+
+
+@pytest.fixture
+def tb(tmp_path):
+    return tmp_path / "tb"
+
+
+@pytest.fixture
+def make(tmp_path, tb):
+    def trainer_with_curves(*callbacks, **arguments):
+        return classifier_trainer(
+            tmp_path / "out", [CombinedTensorBoardCallback(tb), *callbacks], **arguments
+        )
+
+    return trainer_with_curves
+
+
+def test_train_and_eval_share_a_tag_in_a_folder_each(make, tb):
+    trainer = make()
+    trainer.train()
+    history = trainer.state.log_history
+    assert runs_under(tb) == ["eval", "train"]
+    assert written(tb / "train")[LOSS] == logged(history, "loss")
+    assert written(tb / "eval")[LOSS] == logged(history, "eval_loss")
+    assert written(tb / "eval")["combined/accuracy"] == logged(history, "eval_accuracy")
+
+
+@pytest.mark.parametrize("added_later", [False, True])
+def test_rate_speed_and_closing_summary_bend_no_curve(tmp_path, tb, added_later):
+    callback = CombinedTensorBoardCallback(tb)
+    trainer = classifier_trainer(
+        tmp_path, [] if added_later else [callback], include_num_input_tokens_seen=True
+    )
+    if added_later:
+        trainer.add_callback(callback)
+    result = trainer.train()
+    train, evaluated = written(tb / "train"), written(tb / "eval")
+    assert runs_under(tb) == ["eval", "train"]
+    assert {tag for tag in train | evaluated if tag.startswith("combined/")} == {LOSS, "combined/accuracy"}
+    assert steps(train[LOSS]) == steps(train["optimizer/learning_rate"]) == [2, 4, 6, 8]
+    assert steps(train["optimizer/grad_norm"]) == [2, 4, 6, 8]
+    assert steps(evaluated["speed/samples_per_second"]) == [4, 8]
+    assert train["summary/train_loss"] == [(8, pytest.approx(result.training_loss))]
+
+
+def test_each_eval_set_and_predict_get_a_folder(make, tb):
+    rows = classification_rows(8)
+    trainer = make(trainer={"eval_dataset": {"wiki": rows, "wiki_long": rows, "../up": rows}})
+    trainer.train()
+    metrics = trainer.predict(rows).metrics
+    assert runs_under(tb) == ["eval_..%2Fup", "eval_wiki", "eval_wiki_long", "test", "train"]
+    assert written(tb / "eval_wiki_long")[LOSS] == logged(trainer.state.log_history, "eval_wiki_long_loss")
+    assert written(tb / "test")["combined/accuracy"] == [(8, pytest.approx(metrics["test_accuracy"]))]
+
+
+def test_scoring_the_training_set_stays_off_the_training_curve(make, tb):
+    trainer = make()
+    trainer.train()
+    metrics = trainer.evaluate(trainer.train_dataset, metric_key_prefix="train")
+    assert steps(written(tb / "train")[LOSS]) == [2, 4, 6, 8]
+    assert written(tb / "train_set")[LOSS] == [(8, pytest.approx(metrics["train_loss"]))]
+
+
+def test_the_users_own_numbers_and_strings_appear(make, tb, caplog):
+    values = {"a": 1, "b": np.float32(2), "c": torch.tensor([3.0]), "eval_a": 4.0, "note": "so far \ud800"}
+    trainer = make(At(3, lambda: trainer.log(dict(values))), save_strategy="steps", save_steps=4)
+    trainer.train()
+    train = written(tb / "train")
+    assert [train[f"combined/{key}"] for key in "abc"] == [[(3, 1)], [(3, 2)], [(3, 3)]]
+    assert written(tb / "eval")["combined/a"] == [(3, 4)]
+    assert train["text/note"] == [(3, r"so far \ud800")]
+    assert warnings_in(caplog) == []
+
+
+def test_other_values_get_one_warning_per_key_and_checkpoints_still_save(make, tb, caplog):
+    def log():
+        trainer.log({"matrix": np.eye(2), "pair": torch.ones(2), "table": {"a": 1}, "nothing": None})
+
+    trainer = make(At(1, log), At(3, log), save_strategy="steps", save_steps=4)
+    trainer.train()
+    assert [warning.split("'")[1] for warning in warnings_in(caplog)] == [
+        "matrix",
+        "pair",
+        "table",
+        "nothing",
+    ]
+    assert steps(written(tb / "train")[LOSS]) == [2, 4, 6, 8]
+
+
+def test_arguments_and_config_are_recorded_without_secrets(make, tb):
+    model = tiny_classifier(api_key="key-1", source="https://me:pass-2@example.org/m", note="hf_" + "x" * 34)
+    make(trainer={"model": model}, hub_token="token-3").train()
+    train = written(tb / "train")
+    assert json.loads(train["args"][0][1])["learning_rate"] == 1e-3
+    assert json.loads(train["model_config"][0][1])["hidden_size"] == 16
+    everything = b"".join(file.read_bytes() for file in tb.rglob("*tfevents*"))
+    assert [secret for secret in (b"key-1", b"pass-2", b"token-3", b"hf_xxx") if secret in everything] == []
+
+
+def test_the_default_folder_is_under_output_dir_and_announced_once(tmp_path, caplog):
+    trainer = classifier_trainer(tmp_path / "my run", [CombinedTensorBoardCallback])
+    trainer.train()
+    trainer.evaluate()
+    (run,) = (tmp_path / "my run" / "runs").iterdir()
+    assert runs_under(run) == ["eval", "train"]
+    commands = [message for message in caplog.messages if "tensorboard --logdir" in message]
+    assert commands == [f"See the curves with: tensorboard --logdir '{run.parent}'"]
+
+
+def test_the_folder_given_to_transformers_is_used(tmp_path, tb, monkeypatch):
+    trainer = classifier_trainer(tmp_path / "out", [CombinedTensorBoardCallback])
+    if getattr(trainer.args, "logging_dir", None):
+        trainer.args.logging_dir = str(tb)
+    else:
+        monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tb))
+    trainer.train()
+    assert runs_under(tb) == ["eval", "train"]
+
+
+def test_the_callers_writers_are_used_and_left_open(tmp_path, tb):
+    with SummaryWriter(tb / "train") as train, SummaryWriter(tb / "validation") as validation:
+        callback = CombinedTensorBoardCallback(tb_writers={"train": train, "eval": validation})
+        trainer = classifier_trainer(tmp_path / "out", [callback])
+        trainer.train()
+        trainer.predict(trainer.eval_dataset)
+        assert None not in (train.file_writer, validation.file_writer)
+        assert runs_under(tb) == ["test", "train", "validation"]
+        assert written(tb / "validation")[LOSS] == logged(trainer.state.log_history, "eval_loss")
+        assert written(tb / "train")[LOSS] == logged(trainer.state.log_history, "loss")
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"log_dir": {}}, {"tb_writers": ["a"]}, {"tb_writers": {"train": "a"}}]
+)
+def test_a_wrong_argument_is_named(arguments):
+    with pytest.raises(TypeError, match=f"{next(iter(arguments))} must be"):
+        CombinedTensorBoardCallback(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [({"eval_steps": 3, "max_steps": 9}, [3, 6, 9]), ({"eval_strategy": "epoch", "max_steps": 32}, [16, 32])],
+)
+def test_every_evaluation_has_a_training_point(make, tb, arguments, expected):
+    make(logging_steps=500, **arguments).train()
+    assert steps(written(tb / "train")[LOSS]) == steps(written(tb / "eval")[LOSS]) == expected
+
+
+def test_a_fresh_run_gets_a_new_folder_and_leaves_the_old_files_alone(make, tb):
+    make().train()
+    before = {file: file.read_bytes() for file in tb.rglob("*tfevents*")}
+    trainer = make()
+    trainer.train()
+    trainer.train()
+    assert runs_under(tb) == ["eval", "run-2/eval", "run-2/train", "run-3/eval", "run-3/train", "train"]
+    assert {file: file.read_bytes() for file in tb.glob("*/*tfevents*")} == before
+    assert written(tb / "run-3/train")[LOSS] == logged(trainer.state.log_history, "loss")
+
+
+def test_another_programs_curves_are_not_drawn_over(make, tb):
+    with SummaryWriter(tb / "train") as writer:
+        writer.add_scalar(LOSS, 1.0, 100)
+    make().train()
+    assert runs_under(tb) == ["run-2/eval", "run-2/train", "train"]
+
+
+@pytest.mark.parametrize(
+    ("hp_name", "prefix"), [(None, "trial-"), (lambda trial: f"try{trial.number}", "try")]
+)
+def test_each_search_trial_gets_its_own_folder(make, tb, hp_name, prefix):
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    make(trainer={"model_init": lambda: tiny_classifier()}).hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-4, 1e-2)},
+        backend="optuna",
+        n_trials=2,
+        hp_name=hp_name,
+    )
+    assert runs_under(tb) == [f"{prefix}{number}/{split}" for number in (0, 1) for split in ("eval", "train")]
+    assert steps(written(tb / f"{prefix}1/train")[LOSS]) == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("eval_on_start", [False, True])
+def test_evaluating_first_starts_the_same_curve(make, tb, eval_on_start):
+    trainer = make(eval_on_start=eval_on_start)
+    first = trainer.evaluate()["eval_loss"]
+    assert written(tb / "eval")[LOSS] == [(0, pytest.approx(first))]
+    trainer.train()
+    assert runs_under(tb) == ["eval", "train"]
+    assert steps(written(tb / "eval")[LOSS]) == [0, 4, 8]
+
+
+def test_scores_of_the_restored_best_model_do_not_bend_the_curve(make, tb):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    trainer = make(save_strategy="steps", save_steps=4, learning_rate=1e-2, max_steps=16, **best)
+    trainer.train()
+    best_step, curve = trainer.state.best_global_step, logged(trainer.state.log_history, "eval_loss")
+    assert best_step < 16
+    final = trainer.evaluate()["eval_loss"]
+    trainer.predict(trainer.eval_dataset)
+    assert written(tb / "eval")[LOSS] == curve
+    assert written(tb / "eval")["summary/loss"] == [(best_step, pytest.approx(final))]
+    assert steps(written(tb / "test")[LOSS]) == [best_step]
+
+
+def test_the_stock_logger_works_beside_it(tmp_path):
+    trainer = classifier_trainer(tmp_path, [CombinedTensorBoardCallback], report_to="tensorboard")
+    trainer.train()
+    found = [written(tmp_path / run) for run in runs_under(tmp_path)]
+    losses = logged(trainer.state.log_history, "loss")
+    assert [run["train/loss"] for run in found if "train/loss" in run] == [losses]
+    assert [run[LOSS] for run in found if "optimizer/grad_norm" in run] == [losses]
+
+
+def test_the_callback_can_be_pickled_during_a_run(make):
+    copies = []
+    trainer = make(At(5, lambda: copies.append(pickle.loads(pickle.dumps(callback)))))
+    (callback,) = (
+        c for c in trainer.callback_handler.callbacks if isinstance(c, CombinedTensorBoardCallback)
+    )
+    trainer.train()
+    assert [copy.log_dir for copy in copies] == [callback.log_dir]
