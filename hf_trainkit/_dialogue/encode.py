@@ -207,7 +207,7 @@ def _checked_length(max_length: Any, tokenizer: PreTrainedTokenizerBase) -> int 
         return limit
     if not isinstance(max_length, Integral) or int(max_length) < SHORTEST_WINDOW:
         raise ValueError(
-            f"max_length must be a whole number, {SHORTEST_WINDOW} or more. Received: max_length={max_length!r}"
+            f"max_length must be an integer, {SHORTEST_WINDOW} or more. Received: max_length={max_length!r}"
         )
     if limit and int(max_length) > limit:
         raise ValueError(

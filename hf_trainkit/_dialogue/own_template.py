@@ -25,7 +25,7 @@ class OwnTemplateLayout:
         self._tokenizer = tokenizer
         added = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items()}
         controls = {id_: text for id_, text in (added | special_tokens(tokenizer)).items() if text.strip()}
-        self._control_ids = controls.keys() - {tokenizer.unk_token_id} | {tokenizer.eos_token_id}
+        self._control_ids = set(controls)
         self._control_text = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
         try:
             opening = self._ids(_EXCHANGE)[:1]
@@ -89,7 +89,7 @@ class OwnTemplateLayout:
         return spans
 
     def _find_by_difference(self, messages: Messages, ids: list[int]) -> list[tuple[int, int] | None]:
-        """Swap one text at a time and see which ids change. Slow, and right for a template that edits text."""
+        """Swap one text at a time and see which ids change. Slow, but right where texts are edited."""
         spans: list[tuple[int, int] | None] = []
         for turn, message in enumerate(messages):
             # Two stand-ins, since either one may share its first or last token with the text.
@@ -104,7 +104,8 @@ class OwnTemplateLayout:
 
     def _with_end_tokens(self, ids: list[int], texts: Sequence[tuple[int, int] | None]) -> Spans:
         """A message that the template leaves out, or moves behind the next, gets an empty span."""
-        spans, limit = [], len(ids)
+        spans: list[tuple[int, int] | None] = []
+        limit = len(ids)
         for text in reversed(texts):
             if text is None or text[0] > limit:
                 spans.append(None)

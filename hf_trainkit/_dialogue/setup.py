@@ -13,7 +13,7 @@ from hf_trainkit._dialogue.template import DialogueTemplate
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.ranks import is_main_process
-from hf_trainkit._trainer.special_tokens import add_special_tokens
+from hf_trainkit._trainer.special_tokens import list_as_special
 
 logger = get_logger(__name__)
 
@@ -77,7 +77,7 @@ def _install(
         tokenizer.add_tokens(new, special_tokens=True)
         # Servers that never read the generation config stop at the tokenizer's end token.
         tokenizer.eos_token, tokenizer.pad_token = template.eol, pad
-        add_special_tokens(tokenizer, [*template.speakers.values(), *old_end])
+        list_as_special(tokenizer, [*template.speakers.values(), *old_end])
         tokenizer.chat_template = template.jinja()
     start_rows(model, {tokenizer.convert_tokens_to_ids(t): related.get(t, []) for t in without_row})
     return tokenizer.convert_tokens_to_ids([template.eol, *template.speakers.values()])
