@@ -9,7 +9,7 @@ from operator import itemgetter
 from hf_trainkit._chats.errors import ChatFormatError
 from hf_trainkit._chats.threads import Cast, Thread, all_aliases
 from hf_trainkit._chats.times import DIRECTION_MARKS
-from hf_trainkit._text import counted, printable
+from hf_trainkit._text import counted
 
 USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
 _ROLE_WORDS = {
@@ -138,10 +138,7 @@ def _find(asked: str, threads: Sequence[Thread], by_role: set[str]) -> set[str]:
 
 
 def _choices(counts: Counter[str]) -> str:
-    lines = [
-        f"  {printable(name)}: {counted(count, 'message')}"
-        for name, count in counts.most_common(_NAMES_LISTED)
-    ]
+    lines = [f"  {name}: {counted(count, 'message')}" for name, count in counts.most_common(_NAMES_LISTED)]
     if len(counts) > _NAMES_LISTED:
         lines.append(f"  and {len(counts) - _NAMES_LISTED:,} more")
     return "\n".join(['Pass one of these names as assistant="NAME" (--assistant NAME):', *lines])

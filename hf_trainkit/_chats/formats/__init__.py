@@ -88,7 +88,7 @@ def choose(document: Document, *, named: bool) -> Format | None:
         problem = f"this JSON, with {held}, is no known chat format"
     elif document.suffix in (".json", ".jsonl"):
         raise document.error(
-            f"expected a JSON object or list, not {document.text.lstrip()[:30]!r}. Remove what stands before it.",
+            f"expected JSON, not {document.text.lstrip()[:30]!r}. Remove whatever stands before it.",
             "line 1",
         )
     else:

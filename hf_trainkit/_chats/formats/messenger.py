@@ -45,8 +45,8 @@ _STOCK = re.compile(
 )
 # One quick search spares nearly every message the patterns above.
 _MAY_BE_EVENT = re.compile(
-    r" (?:message|sent|shared|group|conversation|poll|nickname|theme|colors|emoji|quick|wav|call|chat|video|ended|member"
-    r"|connected|Facebook)"
+    r" (?:message|sent|shared|group|conversation|poll|nickname|theme|colors|emoji|quick|wav|call|chat"
+    r"|video|ended|member|connected|Facebook)"
 )
 
 
