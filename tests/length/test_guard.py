@@ -23,7 +23,12 @@ from transformers import (
     TrainerCallback,
 )
 
-from hf_trainkit import SequenceLengthError, SequenceLengthGuardCallback, TrainMetricsCallback
+from hf_trainkit import (
+    DialogueCollator,
+    SequenceLengthError,
+    SequenceLengthGuardCallback,
+    TrainMetricsCallback,
+)
 from hf_trainkit._length.collator import batch_faults
 from hf_trainkit._length.rules import read_rules
 from tests.support.length import (
@@ -33,6 +38,7 @@ from tests.support.length import (
     Stream,
     arrow_rows,
     guarded_trainer,
+    losses,
     rows,
     said,
     text,
@@ -430,3 +436,15 @@ def test_bad_options_are_echoed(options):
     [(name, value)] = options.items()
     with pytest.raises(ValueError, match=f"{name} must .*Received: {value!r}"):
         SequenceLengthGuardCallback(**options)
+
+
+def test_the_dialogue_collators_batches_pass_and_its_rows_are_cut(tmp_path):
+    def trainer(guard, length):
+        data = [
+            {name: [*tokens(n - 1), SEP] for name in ("input_ids", "labels")} for n in (length, 30, 9, 20)
+        ]
+        return lm_trainer(tmp_path, data, guard, collator=DialogueCollator)
+
+    assert losses(trainer("truncate", 40)) == losses(trainer("raise", LIMIT)) == losses(trainer(None, LIMIT))
+    with pytest.raises(SequenceLengthError, match="40 tokens, row 0"):
+        trainer("raise", 40).train()
