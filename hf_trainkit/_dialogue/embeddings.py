@@ -43,7 +43,7 @@ def start_rows(model: PreTrainedModel, sources: dict[int, list[int]]) -> None:
         # The resize draws random rows, all of which are overwritten below.
         with preserved_random_state(model.get_input_embeddings().weight.device):
             model.resize_token_embeddings(needed, mean_resizing=False)
-    rows = {row: [] for row in range(known, needed)} | sources
+    rows: dict[int, list[int]] = {row: [] for row in range(known, needed)} | sources
     for table in _tables(model):
         with torch.no_grad(), _whole(table):
             means = {row: _mean(table[:known], ids) for row, ids in rows.items()}

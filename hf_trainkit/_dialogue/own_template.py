@@ -11,6 +11,7 @@ from hf_trainkit._dialogue.defusing import special_tokens
 from hf_trainkit._dialogue.layout import Encoded, Messages
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's inner use.
+_SANITIZER_MARKS = "[\U000f0000\U000f0001]"  # transformers takes these out of a text.
 _EXCHANGE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 Spans = list[tuple[int, int]]
@@ -26,7 +27,7 @@ class OwnTemplateLayout:
         added = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items()}
         controls = {id_: text for id_, text in (added | special_tokens(tokenizer)).items() if text.strip()}
         self._control_ids = set(controls)
-        self._control_text = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
+        self._control_text = re.compile("|".join([*map(re.escape, controls.values()), _SANITIZER_MARKS]))
         try:
             opening = self._ids(_EXCHANGE)[:1]
         except TemplateError as error:
@@ -40,8 +41,9 @@ class OwnTemplateLayout:
     def probe(self) -> tuple[int | None, list[int]]:
         """Return the id that ends a reply, and all the ids of a short dialogue."""
         ids, spans = self.encode([_EXCHANGE * 2])[0]
-        last = ids[spans[1][1] - 1]
-        return last if last in self._control_ids else None, ids
+        # Some templates end the newest reply differently, and some leave it open.
+        ends = (ids[end - 1] for _, end in (spans[3], spans[1]))
+        return next((id_ for id_ in ends if id_ in self._control_ids), None), ids
 
     def encode(self, dialogues: list[Messages]) -> list[Encoded]:
         texts = [self._render(messages) for messages in dialogues]
@@ -65,17 +67,29 @@ class OwnTemplateLayout:
         return self.encode([[messages[turn] for turn in turns]])[0]
 
     def _find_characters(self, messages: Messages, text: str) -> Spans | None:
+        """Return where each text lies in the rendering, or None if only the ids can tell."""
+        if not self._tokenizer.is_fast or self._is_sanitized(messages):
+            return None
+        # A template that trims texts leaves the brackets alone only if they are inside the white space.
+        return self._bracket(messages, text, trim=False) or self._bracket(messages, text, trim=True)
+
+    def _is_sanitized(self, messages: Messages) -> bool:
+        """Return whether transformers will give other ids than the rendered text has."""
+        if not getattr(self._tokenizer, "sanitize_control_tokens", False):
+            return False
+        return any(self._control_text.search(str(value)) for m in messages for value in m.values())
+
+    def _bracket(self, messages: Messages, text: str, trim: bool) -> Spans | None:
         """Render again with each text in brackets. None where that changes more than the brackets."""
-        if not self._tokenizer.is_fast:
-            return None
-        # Such a text gets ids that its rendered form does not give.
-        if getattr(self._tokenizer, "sanitize_control_tokens", False) and self._control_text.search(
-            str(messages)
-        ):
-            return None
-        marked = [
-            m | {"content": f"{_OPEN}{turn}{_OPEN}{m['content']}{_CLOSE}"} for turn, m in enumerate(messages)
-        ]
+        marked = []
+        for turn, message in enumerate(messages):
+            content = message["content"]
+            before, inner, after = "", content, ""
+            if trim and content.strip():
+                before, inner, after = content.partition(content.strip())
+            elif trim:
+                inner, after = "", content
+            marked.append(message | {"content": f"{before}{_OPEN}{turn}{_OPEN}{inner}{_CLOSE}{after}"})
         parts = re.split(f"{_OPEN}([0-9]+){_OPEN}(.*?){_CLOSE}", self._render(marked), flags=re.DOTALL)
         turns = parts[1::3]
         del parts[1::3]

@@ -67,7 +67,7 @@ def test_an_own_template_gives_its_ids_and_teaches_just_the_replies(live_and_sav
 
     def words(text):
         # White space at a text's start may share a token with the template's.
-        return "".join(text.replace("\u2060", "").split())
+        return "".join(text.replace("\u2060", "").replace("\U000f0000", "").split())
 
     replies = "".join(message["content"] + "<|close|>" for message in messages[1::2])
     assert words(live.decode(taught([row]))) == words(replies)
