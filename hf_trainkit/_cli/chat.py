@@ -18,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hf-trainkit chat",
         description=f"Talk to a bot. {_HELP} Piped input is one message a line.",
-        epilog="The defaults are temperature 0.7 and top_p 0.9, unless the model's generation config samples.",
+        epilog="The defaults are temperature 0.7 and top_p 0.9, unless the model has its own.",
     )
     parser.add_argument("model", metavar="MODEL", help="a bot's folder, a checkpoint, or a Hub chat model")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")

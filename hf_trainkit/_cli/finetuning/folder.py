@@ -82,8 +82,8 @@ class OutputFolder:
         """Refuse what can be refused before the data is read."""
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"--output_dir {self.path} is a file. Name a folder.")
-        finished = _notes(self.path).get("finished")
-        if not self._may_overwrite and self._has_bot() and (finished or not self._unfinished_checkpoint()):
+        unfinished = self._unfinished_checkpoint() and not _notes(self.path).get("finished")
+        if self._has_bot() and not (unfinished or self._may_overwrite):
             raise FinishedBotError(
                 f"{self.path} already holds a finished model. Talk to it with "
                 f"`hf-trainkit chat {shlex.quote(str(self.path))}`. To train again, {_WAYS_OUT}."
@@ -116,9 +116,10 @@ class OutputFolder:
 
     def put_bot_in_place(self) -> None:
         new = {file.name for file in self.staging.iterdir()}
+        patterns = (*_WEIGHTS, *_COMPANIONS) if self._has_bot() else ()
         for name in new:
             os.replace(self.staging / name, self.path / name)
-        for pattern in (*_WEIGHTS, *_COMPANIONS):
+        for pattern in patterns:
             for file in self.path.glob(pattern):
                 if file.name not in new:
                     file.unlink()

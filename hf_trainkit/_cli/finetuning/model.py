@@ -46,6 +46,10 @@ def with_lora(model: Any, tokenizer: Any, rank: int) -> Any:
     )
     # peft says so whenever it saves a model with new tokens.
     warnings.filterwarnings("ignore", message="Setting `save_embedding_layers` to `True`")
+    # It saves a tied head's rows beside the embeddings', and is surprised by the copy when it loads them.
+    warnings.filterwarnings(
+        "ignore", message=r"Found unexpected adapter keys: \[[^,]*trainable_tokens_delta'\]"
+    )
     return peft.get_peft_model(model, config)
 
 
