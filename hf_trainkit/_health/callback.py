@@ -15,7 +15,7 @@ from hf_trainkit._health.monitor import Monitor
 from hf_trainkit._health.probes.base import LiveRun
 from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.calling import calling_trainer
-from hf_trainkit._trainer.ranks import is_distributed, on_any_rank
+from hf_trainkit._trainer.ranks import on_any_rank
 from hf_trainkit._trainer.watching import call_last, stop_watching
 
 logger = get_logger(__name__)
@@ -121,16 +121,17 @@ class TrainingHealthCallback(TrainerCallback):
             return
         stop_watching(watch.run.trainer)
         step = state.global_step
-        saves = args.save_strategy == "steps" and state.save_steps > 0 and step % state.save_steps == 0
         due = watch.run.probing or step % _SCAN_EVERY == 0 or step >= state.max_steps
-        self._before_saving(watch, control, scheduled=saves or due)
+        self._check(watch, control, due=due)
+        watch.log_is_due = control.should_log
         watch.beat(stall.PAUSE if control.should_evaluate or control.should_save else stall.FETCH)
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if watch := self._watch:
-            self._before_saving(watch, control, scheduled=args.save_strategy == "epoch")
+            self._check(watch, control)
+            watch.log_is_due = control.should_log
             watch.beat(stall.PAUSE)
 
     def on_log(
@@ -147,8 +148,9 @@ class TrainingHealthCallback(TrainerCallback):
         # Only Trainer's own log is sure to come on every rank: users call trainer.log() on one.
         if watch.log_is_due and "loss" in logs:
             watch.log_is_due = False
+            if control.should_save or control.should_evaluate:
+                watch.monitor.scan_weights()
             self._settle(watch, control)
-        self._before_saving(watch, control, scheduled=False, logging=True)
 
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any
@@ -161,7 +163,7 @@ class TrainingHealthCallback(TrainerCallback):
     ) -> None:
         if watch := self._current(state):
             watch.monitor.see_evaluation()
-            self._before_saving(watch, control, scheduled=True)
+            self._check(watch, control, due=True)
             watch.beat(stall.PAUSE)
 
     def on_train_end(
@@ -185,23 +187,15 @@ class TrainingHealthCallback(TrainerCallback):
         watch = self._watch
         return watch if watch and watch.run.state is state and watch.run.trainer else None
 
-    def _before_saving(
-        self, watch: _Watch, control: TrainerControl, *, scheduled: bool, logging: bool = False
-    ) -> None:
-        """Check the weights if they are about to be saved or scored, and refuse both if they are broken."""
-        # With save_strategy="best", an evaluation decides on a save after the last callback has spoken.
-        # A callback may ask for a save on one rank only, except where saving itself needs them all.
-        together = watch.run.sharded or not is_distributed()
-        if scheduled or (not logging and (control.should_evaluate or (control.should_save and together))):
+    def _check(self, watch: _Watch, control: TrainerControl, *, due: bool = False) -> None:
+        """Look at the weights before they are saved or scored, and refuse both if they are broken.
+
+        Both involve every rank, so the ranks agree on whether they are coming. An evaluation counts because
+        with save_strategy="best" it decides on a save after the last callback has spoken.
+        """
+        if due or control.should_save or control.should_evaluate:
             watch.monitor.scan_weights()
             self._settle(watch, control)
-        elif control.should_save:
-            watch.monitor.scan_weights()
-            control.should_save = watch.run.sharded or not watch.monitor.weights_broken
-        if not logging:
-            watch.log_is_due = control.should_log
-        if watch.weights_broken:
-            control.should_save = control.should_evaluate = False
 
     def _settle(self, watch: _Watch, control: TrainerControl) -> None:
         """Every rank must get here together."""
@@ -212,6 +206,8 @@ class TrainingHealthCallback(TrainerCallback):
         if any(finding.code == NON_FINITE for finding in news):
             watch.monitor.scan_weights()
             watch.weights_broken = on_any_rank(watch.monitor.weights_broken, run.args.device)
+        if watch.weights_broken:
+            control.should_save = control.should_evaluate = False
         if watch.ledger.stopped_by:
             self.stopped_by = watch.ledger.stopped_by
             control.should_training_stop = True

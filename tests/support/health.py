@@ -221,8 +221,8 @@ class OutsideLoss(Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-def softmax_in_trainer(folder, callbacks):
-    args = training_arguments(folder, eval_strategy="no")
+def softmax_in_trainer(folder, callbacks, **arguments):
+    args = training_arguments(folder, eval_strategy="no", **arguments)
     return OutsideLoss(
         tiny_classifier(), args, train_dataset=classification_rows(), callbacks=list(callbacks)
     )

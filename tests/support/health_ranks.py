@@ -25,16 +25,13 @@ class BadRow(Net):
 
 
 class MainRankOnly(TrainerCallback):
-    """Logs and saves on one rank, as users' callbacks do."""
+    """Logs on one rank, as users' callbacks do."""
 
     trainer = None
 
     def on_step_begin(self, args, state, control, **kwargs):
         if RANK == 0 and state.global_step == 6:
             self.trainer.log({"loss": 0.7})
-
-    def on_step_end(self, args, state, control, **kwargs):
-        control.should_save |= RANK == 0 and state.global_step == 7
 
 
 def healthy(folder, callbacks):
