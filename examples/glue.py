@@ -34,7 +34,7 @@ from hf_trainkit import (
 
 @dataclass
 class GlueArguments:
-    task_name: str = field(metadata={"choices": list(TASKS), "type": str.lower})
+    task_name: str = field(metadata={"help": f"One of {', '.join(TASKS)}."})
     model_name_or_path: str = "google/mobilebert-uncased"
     data_dir: str | None = field(
         default=None, metadata={"help": "The folder of GLUE's TSV folders. By default the Hub is used."}
@@ -52,7 +52,8 @@ def main(argv: list[str] | None = None) -> None:
     if hasattr(torch, "accelerator") and not (torch.accelerator.is_available() or is_torch_xla_available()):
         parser.set_defaults(use_cpu=True)  # or each of several CPU processes would believe it is alone
     glue, args = parser.parse_args_into_dataclasses(argv)
-    task = TASKS[glue.task_name]
+    glue.task_name = glue.task_name.lower().replace("-", "")
+    task = TASKS.get(glue.task_name) or parser.error(f"--task_name must be one of {', '.join(TASKS)}")
     set_seed(args.seed)
 
     tokenizer = AutoTokenizer.from_pretrained(glue.model_name_or_path)
@@ -86,6 +87,8 @@ def main(argv: list[str] | None = None) -> None:
         id2label=dict(enumerate(labels)),
         label2id={label: number for number, label in enumerate(labels)},
     )
+    # A classifier's loss is already a mean. Trainer would multiply it by processes and accumulation steps.
+    model.accepts_loss_kwargs = False
     trainer = Trainer(
         model=model,
         args=args,

@@ -33,9 +33,10 @@ def backfill(run: Run, log_dir: str | None = None) -> Backfilled:
             f"{run.state_file} has no loss or metric to draw. Was the run shorter than logging_steps?"
         )
     root = os.path.expanduser(log_dir) if log_dir else str(run.output_dir / "runs")
+    name = folder_name(run.name) if log_dir else "backfill"
     try:
-        events = _earlier_curves(run, root, curves) or EventRun(
-            root, folder_name(run.name) if log_dir else "backfill", run_id=_id_from_history(run)
+        events = _earlier_curves(run, root, name, curves) or EventRun(
+            root, name, run_id=_id_from_history(run)
         )
         has_written = events.catch_up(points, None)
         events.close()
@@ -45,22 +46,23 @@ def backfill(run: Run, log_dir: str | None = None) -> Backfilled:
     return Backfilled(root, os.path.normpath(events.folder), splits, has_written)
 
 
-def _earlier_curves(run: Run, root: str, curves: list[Point]) -> EventRun | None:
-    for name, run_id in _places_to_look(run, root):
-        events = EventRun(root, name)
-        events.continue_in(name, run_id)
+def _earlier_curves(run: Run, root: str, name: str, curves: list[Point]) -> EventRun | None:
+    for folder, run_id in _places_to_look(run, root, name):
+        events = EventRun(root, folder)
+        events.continue_in(folder, run_id)
         if events.has_folder and not events.contradicts(curves):
             return events
     return None
 
 
-def _places_to_look(run: Run, root: str) -> Iterator[tuple[str, str]]:
+def _places_to_look(run: Run, root: str, name: str) -> Iterator[tuple[str, str]]:
     """Yield the folder and run id of the callback's own curves, then of any earlier backfill."""
     match run.callback_states.get(STATE_KEY):
-        case {"tensorboard": {"folder": str(name), "id": str(run_id)}} if run_id:
-            yield name, run_id
-    for name in names_in(root):
-        yield name, _id_from_history(run)
+        case {"tensorboard": {"folder": str(folder), "id": str(run_id)}} if run_id:
+            yield folder, run_id
+    for folder in names_in(root):
+        if name in (folder, folder.rpartition("-")[0]):
+            yield folder, _id_from_history(run)
 
 
 def _id_from_history(run: Run) -> str:

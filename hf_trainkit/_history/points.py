@@ -11,6 +11,7 @@ TRAIN_SAMPLE = "train_sample"
 TRAIN_SET = "train_set"
 
 CURVE = "combined"
+SPEED = "speed"
 SUMMARY = "summary"
 _GROUPS = {
     "learning_rate": "optimizer",
@@ -18,12 +19,12 @@ _GROUPS = {
     "epoch": "progress",
     "num_input_tokens_seen": "progress",
     "num_tokens": "progress",
-    "runtime": "speed",
-    "samples_per_second": "speed",
-    "steps_per_second": "speed",
-    "tokens_per_second": "speed",
-    "model_preparation_time": "speed",
-    "jit_compilation_time": "speed",
+    "runtime": SPEED,
+    "samples_per_second": SPEED,
+    "steps_per_second": SPEED,
+    "tokens_per_second": SPEED,
+    "model_preparation_time": SPEED,
+    "jit_compilation_time": SPEED,
 }
 _NAMED_SPLIT = re.compile(rf"({TRAIN_SAMPLE}|train|eval|test)[_/](.+)", re.DOTALL)
 

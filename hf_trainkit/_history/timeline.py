@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hf_trainkit._history.points import CURVE, SUMMARY, Point, entry_points, is_closing_summary
+from hf_trainkit._history.points import CURVE, SPEED, SUMMARY, Point, entry_points, is_closing_summary
 
 
 class Timeline:
@@ -34,7 +34,7 @@ class Timeline:
 
     def _after_training(self, point: Point) -> Point:
         """Move a late score to its weights' step, or to the summary if the curve is already there."""
-        if point.group != CURVE:
+        if point.group not in (CURVE, SPEED):
             return point
         point = point._replace(step=self.restored_step or point.step)
         latest = self._latest.get((point.split, point.tag))

@@ -8,16 +8,17 @@ import torch.distributed as dist
 
 from hf_trainkit import CombinedTensorBoardCallback, CombinedWandbCallback, TrainMetricsCallback
 from tests.support.curves import At
-from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
+from tests.support.trainers import classifier_trainer, tiny_classifier
 
 
 def curves_trainer(out, callbacks, world_size=1):
     """Twelve steps that give the same values on any number of processes."""
     model = tiny_classifier(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    model.accepts_loss_kwargs = False  # or Trainer multiplies this model's loss by the world size
     return classifier_trainer(
         out,
         callbacks,
-        trainer={"model": model, "eval_dataset": classification_rows(16, seed=1)},
+        trainer={"model": model},
         max_steps=12,
         eval_steps=2,
         save_strategy="steps",

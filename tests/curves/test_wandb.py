@@ -1,0 +1,117 @@
+import pytest
+import wandb
+
+from hf_trainkit import CombinedWandbCallback, TrainMetricsCallback
+from hf_trainkit._curves.wandb import REDRAWS_PER_RUN
+from tests.support.curves import At, Crash, crash, logged, steps, wandb_runs, warnings_in
+from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
+
+
+@pytest.fixture
+def finished_runs(tmp_path):
+    def finish_and_read():
+        wandb.finish()
+        wandb.teardown()
+        return wandb_runs(tmp_path)
+
+    finish_and_read()  # or the client would keep an earlier test's folder
+    yield finish_and_read
+    finish_and_read()
+
+
+def test_alone_it_logs_values_and_overlays_them(tmp_path, finished_runs):
+    callbacks = [CombinedWandbCallback, TrainMetricsCallback(8)]
+    trainer = classifier_trainer(tmp_path, callbacks, hub_token="token-3")
+    result = trainer.train()
+    history = list(trainer.state.log_history)
+    predicted = trainer.predict(trainer.eval_dataset).metrics
+    (run,) = finished_runs()
+    assert run.values("train/loss") == logged(history, "loss")
+    assert run.values("eval/accuracy") == logged(history, "eval_accuracy")
+    assert run.panels("loss")[-1] == {
+        "train": logged(history, "loss"),
+        "eval": logged(history, "eval_loss"),
+        "train_sample": logged(history, "train_sample_loss"),
+        "test": [(8, pytest.approx(predicted["test_loss"]))],
+    }
+    assert {split: steps(curve) for split, curve in run.panels("accuracy")[0].items()} == {
+        "eval": [4],
+        "train_sample": [4],
+    }
+    assert run.panels("learning_rate") == []
+    assert run.summary["train_loss"] == pytest.approx(result.training_loss)
+    assert run.config["hidden_size"] == 16
+    assert not any(b"token-3" in record.SerializeToString() for record in run.records)
+
+
+def test_it_shares_the_stock_loggers_run_and_loses_none_of_its_points(tmp_path, finished_runs):
+    sets = {"a": classification_rows(8), "b": classification_rows(8, seed=2)}
+    trainer = classifier_trainer(
+        tmp_path, [CombinedWandbCallback], trainer={"eval_dataset": sets}, report_to="wandb"
+    )
+    trainer.train()
+    (run,) = finished_runs()
+    assert run.values("train/loss") == logged(trainer.state.log_history, "loss")
+    assert [set(panel) for panel in run.panels("loss")] == [{"train", "eval_a", "eval_b"}] * 2
+    assert run.panels("loss")[-1]["eval_b"] == logged(trainer.state.log_history, "eval_b_loss")
+
+
+def test_it_never_finishes_the_users_run(tmp_path, finished_runs):
+    mine = wandb.init()
+    trainer = classifier_trainer(tmp_path, [CombinedWandbCallback], max_steps=4)
+    trainer.train()
+    trainer.train()
+    assert wandb.run is mine
+    mine.log({"afterwards": 1, "train/global_step": 4})
+    (run,) = finished_runs()
+    assert run.values("afterwards") == [(4, 1)]
+    assert steps(run.panels("loss")[-1]["train"]) == [2, 4]
+
+
+def test_a_resume_continues_its_run_and_a_fresh_start_does_not(tmp_path, finished_runs):
+    def make(*callbacks):
+        return classifier_trainer(
+            tmp_path, [CombinedWandbCallback, *callbacks], save_strategy="steps", save_steps=4
+        )
+
+    with pytest.raises(Crash):
+        make(At(7, crash)).train()
+    (first,) = finished_runs()
+    trainer = make()
+    trainer.train(resume_from_checkpoint=True)
+    make().train()
+    later = [run for run in finished_runs() if run.folder != first.folder]
+    assert sorted(run.id == first.id for run in later) == [False, True]
+    continued = next(run for run in later if run.id == first.id)
+    assert continued.panels("loss")[-1]["train"] == logged(trainer.state.log_history, "loss")
+
+
+def test_each_search_trial_gets_its_own_run(tmp_path, finished_runs):
+    parts = {"model_init": lambda: tiny_classifier()}
+    classifier_trainer(tmp_path, [CombinedWandbCallback], trainer=parts, max_steps=4).hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-4, 1e-2)},
+        backend="optuna",
+        n_trials=2,
+    )
+    runs = finished_runs()
+    assert len({run.id for run in runs}) == len({run.config["learning_rate"] for run in runs}) == 2
+    assert [steps(run.values("train/loss")) for run in runs] == [[2, 4]] * 2
+
+
+def test_a_long_run_is_redrawn_a_bounded_number_of_times(tmp_path, finished_runs):
+    trainer = classifier_trainer(
+        tmp_path, [CombinedWandbCallback], max_steps=60, logging_steps=1, eval_strategy="no"
+    )
+    trainer.train()
+    (run,) = finished_runs()
+    assert REDRAWS_PER_RUN <= len(run.panels("loss")) <= REDRAWS_PER_RUN + 1
+    assert steps(run.panels("loss")[-1]["train"]) == list(range(1, 61))
+
+
+def test_a_run_finished_mid_training_is_one_warning(tmp_path, finished_runs, caplog):
+    trainer = classifier_trainer(tmp_path, [CombinedWandbCallback, At(3, lambda: wandb.finish())])
+    trainer.train()
+    assert warnings_in(caplog) == [
+        "CombinedWandbCallback cannot log to W&B (its run was finished). The run goes on."
+    ]
+    assert trainer.state.global_step == 8
