@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 DIALOGUES = Path(__file__).with_name("demo_dialogues.jsonl")
-_FLAGS = ["--model", "distilbert/distilgpt2", "--num_train_epochs", "3"]
+_FLAGS = ["--model", "distilbert/distilgpt2", "--num_train_epochs", "2"]
 
 
 def build_parser() -> argparse.ArgumentParser:

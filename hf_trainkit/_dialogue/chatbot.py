@@ -38,6 +38,9 @@ class Chatbot:
         history: The role/content turns that the bot still remembers.
     """
 
+    history: list[Message]
+    _seeds: random.Random
+
     def __init__(
         self,
         model: Any,
@@ -97,7 +100,7 @@ class Chatbot:
 
     def reset(self) -> None:
         """Start a new conversation."""
-        self.history: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
+        self.history = [{"role": "system", "content": self._system}] if self._system else []
         self._seeds = random.Random(self._seed)
 
 

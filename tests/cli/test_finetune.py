@@ -197,16 +197,18 @@ def test_zip_with_one_short_chat_becomes_a_talking_bot(base, tmp_path, capsys):
     assert Chatbot.from_pretrained(tmp_path / "bot").reply("Lunch?")
 
 
-def test_wandb_gets_curves_and_no_chat_text(finetune, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("WANDB_CONSOLE", "wrap")
-    with fresh_wandb():
+def test_wandb_gets_curves_and_no_chat_text(finetune, tmp_path, capsys, caplog, monkeypatch):
+    console = []  # What W&B would have captured; under pytest it sees none.
+    with fresh_wandb() as wandb:
+        finish = wandb.finish
+        monkeypatch.setattr(wandb, "finish", lambda: [console.extend(capsys.readouterr()), finish()])
         assert finetune(tmp_path / "bot", "--report_to", "wandb", "--prompts", "A private question") == 0
+    assert "validation loss" in "".join(console)
+    assert "A private question" not in "".join(console) + caplog.text
     assert "A private question" in capsys.readouterr().out
     (run,) = wandb_runs(tmp_path)
     assert run.panels("loss")
-    sent = b"".join(file.read_bytes() for file in run.folder.rglob("*") if file.is_file())
-    assert b"validation loss" in sent  # So the console was captured.
-    assert b"A private question" not in sent
+    assert not any(b"A private question" in f.read_bytes() for f in run.folder.rglob("*") if f.is_file())
 
 
 def test_demo_trains_on_the_bundled_dialogues(base, tmp_path, monkeypatch, capsys):

@@ -1,14 +1,49 @@
 """What the command shows and notes while it trains."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from datasets import Dataset
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 from hf_trainkit._cli.finetuning.folder import OWNER
 from hf_trainkit._cli.finetuning.perplexity import perplexity
 from hf_trainkit._trainer.calling import calling_trainer
 from hf_trainkit._trainer.stored import stored_state
+
+
+@contextmanager
+def transformers_bars(*, shown: bool) -> Iterator[None]:
+    """Its bars for loading and saving would break into the training bar at every checkpoint."""
+    hide = is_progress_bar_enabled() and not shown
+    if hide:
+        disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            enable_progress_bar()
+
+
+@contextmanager
+def no_false_alarm(model: Any) -> Iterator[None]:
+    """A tied head is saved as the embeddings, yet Trainer calls it missing from every checkpoint."""
+    tied = getattr(model.config, "tie_word_embeddings", False)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (
+            tied and "missing keys in the checkpoint model loaded: ['lm_head.weight']" in str(record.msg)
+        )
+
+    logger = logging.getLogger("transformers.trainer")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 class ProgressBar(ProgressCallback):

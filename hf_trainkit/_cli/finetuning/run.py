@@ -1,13 +1,11 @@
 """From parsed flags to a saved bot."""
 
 import argparse
-import logging
 import math
 from typing import Any
 
 from datasets import Dataset
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
-from transformers.utils.logging import disable_progress_bar
 
 from hf_trainkit._cli.finetuning import data, summary
 from hf_trainkit._cli.finetuning.folder import OWNER, OutputFolder, run_settings
@@ -16,7 +14,7 @@ from hf_trainkit._cli.finetuning.model import load, make_standalone, save_weight
 from hf_trainkit._cli.finetuning.options import check, fit_to_data, training_arguments
 from hf_trainkit._cli.finetuning.perplexity import perplexity
 from hf_trainkit._cli.finetuning.processes import ReportedByMain, everywhere, on_main
-from hf_trainkit._cli.finetuning.progress import ProgressBar, RunNotes
+from hf_trainkit._cli.finetuning.progress import ProgressBar, RunNotes, no_false_alarm, transformers_bars
 from hf_trainkit._cli.main import BAD_INPUT, INTERRUPTED
 from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
 from hf_trainkit._curves.train_metrics import TrainMetricsCallback
@@ -36,10 +34,6 @@ _SAMPLED_ROWS = 128
 
 def finetune(options: argparse.Namespace) -> int:
     args = training_arguments(options)
-    if not is_main_process():
-        logging.getLogger("hf_trainkit").setLevel(logging.ERROR)
-    if args.disable_tqdm or not is_main_process():
-        disable_progress_bar()
     try:
         return _Run(options, args).train()
     except ReportedByMain:
@@ -54,7 +48,8 @@ class _Run:
         self._folder = OutputFolder(options)
         on_main(self._check)
         dialogues: Any = everywhere(lambda: data.read_and_split(options) if is_main_process() else None)
-        model, tokenizer = everywhere(self._load)
+        with transformers_bars(shown=is_main_process() and not args.disable_tqdm):  # For a download.
+            model, tokenizer = everywhere(self._load)
         max_length = options.max_length or min(tokenizer.model_max_length, _DEFAULT_MAX_LENGTH)
         rows = on_main(lambda: data.encode(dialogues, tokenizer, max_length, options.train_on))
         fit_to_data(args, options, len(rows.train), validates=rows.validation is not None)
@@ -82,7 +77,7 @@ class _Run:
         if checkpoint:
             self._args.eval_on_start = False
             on_main(lambda: print(f"Resuming from {checkpoint}", flush=True))
-        with self._interrupt.listening():
+        with self._interrupt.listening(), transformers_bars(shown=False), no_false_alarm(self._trainer.model):
             self._trainer.train(resume_from_checkpoint=checkpoint)
             return self._finish()
 
