@@ -43,7 +43,6 @@ class Monitor:
     def __init__(self, run: LiveRun, ledger: Ledger) -> None:
         self._run, self._ledger = run, ledger
         self._probes: list[Probe] = [probe(run) for probe in PROBES if ledger.is_open(probe.code)]
-        self._scanned_at: int | None = None
         self.weights_broken = False
 
     def begin(self) -> None:
@@ -66,9 +65,6 @@ class Monitor:
         self.ask(lambda probe: probe.see_batch(batch) if probe.wants_batch() else None)
 
     def scan_weights(self) -> None:
-        if self._scanned_at == self._run.step:
-            return
-        self._scanned_at = self._run.step
         self.ask(self._scan)
 
     def _scan(self, probe: Probe) -> Finding | None:
