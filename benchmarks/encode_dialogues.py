@@ -1,4 +1,4 @@
-"""Seconds that encode_dialogues takes, against TRL's dataset preparation and at ten times the data.
+"""CPU seconds that encode_dialogues takes, against TRL's dataset preparation and at ten times the data.
 
     python benchmarks/encode_dialogues.py DIALOGUES.jsonl
 
@@ -30,9 +30,9 @@ class TimedSFTTrainer(SFTTrainer):
 
 
 def timed(function, *args, **kwargs):
-    start = time.perf_counter()
+    start = time.process_time()
     result = function(*args, **kwargs)
-    return time.perf_counter() - start, result
+    return time.process_time() - start, result
 
 
 def prepare_with_trl(dialogues, model, tokenizer):
