@@ -71,6 +71,12 @@ def _no_wandb_run_is_left():
     wandb.finish()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _no_wandb_service_is_left():
+    yield
+    wandb.teardown()
+
+
 def test_the_callbacks_are_found():
     named = [name for name in hf_trainkit.__all__ if name.endswith("Callback")]
     assert {callback.__name__ for callback in CALLBACKS} >= set(named) > {"CombinedTensorBoardCallback"}

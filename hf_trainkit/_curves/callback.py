@@ -29,6 +29,7 @@ class CurveCallback(TrainerCallback):
     def __init__(self) -> None:
         self._state: TrainerState | None = None
         self._training = False
+        self._batch_size = 0  # kept here, as version 4 changes the failed attempt's state before it retries
         self._timeline = Timeline()
         self._skipped_keys: set[str] = set()
         self._has_warned = False
@@ -51,7 +52,7 @@ class CurveCallback(TrainerCallback):
     ) -> None:
         if state.is_world_process_zero:
             self._follow(args, state, kwargs.get("model"))
-            self._training = True
+            self._training, self._batch_size = True, state.train_batch_size
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -118,7 +119,7 @@ class CurveCallback(TrainerCallback):
             return Start.FRESH
         if not before.max_steps:
             return Start.FRESH if state.is_hyper_param_search else Start.AFTER_EVALUATION
-        if self._training and args.auto_find_batch_size and state.train_batch_size < before.train_batch_size:
+        if self._training and args.auto_find_batch_size and state.train_batch_size < self._batch_size:
             return Start.RETRY
         return Start.FRESH
 

@@ -1,6 +1,7 @@
 """Train and eval curves on one W&B panel."""
 
 import os
+from functools import partial
 from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
@@ -86,13 +87,20 @@ class CombinedWandbCallback(CurveCallback):
                 return active
             active.finish()
         settings = public_settings(args, model)
-        run = wandb.init(
+        start = partial(
+            wandb.init,
             project=os.environ.get("WANDB_PROJECT", "huggingface"),
             name=state.trial_name or (None if args.run_name == args.output_dir else args.run_name),
             config=settings.get("model_config", {}) | settings["args"],
-            id=run_id,
-            resume="allow" if run_id else None,
         )
+        try:
+            run = start(id=run_id, resume="allow") if run_id else start()
+        except Exception as error:
+            if not run_id:
+                raise
+            # A run that was deleted from W&B must not keep its checkpoint from resuming.
+            logger.warning("W&B cannot continue run %s (%s), so a new one starts.", run_id, error)
+            run = start()
         _runs_started_here.add(run.id)
         return run
 

@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 from hf_trainkit._curves.overlays import MAX_PANELS, POINTS_PER_CURVE, ROWS_PER_PANEL, Overlays
 from hf_trainkit._history.points import CURVE, Point
@@ -16,7 +17,7 @@ def test_a_long_curve_is_thinned_evenly_and_a_short_one_kept_whole():
     kept = [step for step, _ in curves["train"]]
     assert POINTS_PER_CURVE / 2 <= len(kept) <= POINTS_PER_CURVE
     assert (kept[0], kept[-1]) == (1, 50_001)
-    assert len({later - earlier for earlier, later in zip(kept[:-2], kept[1:-1], strict=True)}) == 1
+    assert len({later - earlier for earlier, later in pairwise(kept[:-1])}) == 1
     assert curves["eval"] == [(7, 0.5), (50_000, 0.25)]
 
 

@@ -19,6 +19,7 @@ def run(tmp_path_factory):
     launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--num_machines", 1]
     launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("WANDB_SERVICE", raising=False)  # an earlier test's, which would outlive the kill
         for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
             patch.setenv(name, str(out))
         _, killed = run_on_two_ranks(*SCRIPT, out, "--wandb", "--kill_at", 11)

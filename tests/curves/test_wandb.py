@@ -86,6 +86,22 @@ def test_a_resume_continues_its_run_and_a_fresh_start_does_not(tmp_path, finishe
     assert continued.panels("loss")[-1]["train"] == logged(trainer.state.log_history, "loss")
 
 
+def test_a_run_that_cannot_be_continued_is_replaced(tmp_path, finished_runs, monkeypatch, caplog):
+    def refusing_init(id=None, real=wandb.init, **options):
+        if id:
+            raise wandb.errors.CommError("that run was deleted")
+        return real(**options)
+
+    saving = {"save_strategy": "steps", "save_steps": 4}
+    classifier_trainer(tmp_path, [CombinedWandbCallback], max_steps=4, **saving).train()
+    (first,) = finished_runs()
+    monkeypatch.setattr(wandb, "init", refusing_init)
+    classifier_trainer(tmp_path, [CombinedWandbCallback], **saving).train(resume_from_checkpoint=True)
+    (second,) = (run for run in finished_runs() if run.id != first.id)
+    assert steps(second.panels("loss")[-1]["train"]) == [2, 4, 6, 8]
+    assert "that run was deleted" in "".join(warnings_in(caplog))
+
+
 def test_each_search_trial_gets_its_own_run(tmp_path, finished_runs):
     parts = {"model_init": lambda: tiny_classifier()}
     classifier_trainer(tmp_path, [CombinedWandbCallback], trainer=parts, max_steps=4).hyperparameter_search(

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 
+import torch
 import torch.distributed as dist
 
 from hf_trainkit import CombinedTensorBoardCallback, CombinedWandbCallback, TrainMetricsCallback
@@ -36,6 +37,8 @@ def main():
     parser.add_argument("--wandb", action="store_true")
     options = parser.parse_args()
 
+    # On several CPU processes transformers 4 loads the optimizer to "cpu:0", which torch does not know.
+    torch.serialization.register_package(1, lambda _: None, lambda data, to: data if to == "cpu:0" else None)
     callbacks = [CombinedTensorBoardCallback(), TrainMetricsCallback(24)]
     callbacks += [CombinedWandbCallback()] if options.wandb else []
     callbacks += [At(options.kill_at, lambda: os.kill(os.getpid(), signal.SIGKILL))]
