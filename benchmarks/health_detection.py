@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--glue_dir", type=Path, help="the folder of GLUE's TSV folders")
     parser.add_argument("--dialogues", type=Path, help="JSON Lines with a messages column")
-    parser.add_argument("--seeds", type=int, default=3, help="for each tiny run")
+    parser.add_argument("--seeds", type=int, default=5, help="for each tiny run")
     options = parser.parse_args()
     logging.getLogger("hf_trainkit").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()

@@ -33,15 +33,15 @@ def main(argv: list[str]) -> int:
         for finding in findings:
             print(finding, end="\n\n")
         verdict = counted(len(findings), "finding") if findings else "No findings"
-        print(printable(f"{verdict} in {options.run}. {_scope(run)}"))
+        print(printable(f"{verdict} in {options.run}. {_scope(run, bool(findings))}"))
     return HAS_FINDINGS if findings else 0
 
 
-def _scope(run: Run | None) -> str:
+def _scope(run: Run | None, found: bool) -> str:
     """Say how much there was to judge, since silence about an empty history means little."""
     if run is None:
         return "It saved no history, so only the callback's record was read."
     logs = sum("loss" in entry for entry in run.history)
     total = f" of {run.max_steps:,}" if run.max_steps else ""
     scope = f"Its history has {counted(logs, 'training log')}, up to step {run.last_step:,}{total}."
-    return scope if logs > 2 else f"{scope} That is too few to judge: lower logging_steps."
+    return scope if logs > 2 or found else f"{scope} That is too few to judge: lower logging_steps."

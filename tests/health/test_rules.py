@@ -56,6 +56,12 @@ CASES = {
         training_logs([1.0, 1.04] * 10, 100),
         [{"step": 2001, "loss": 1.6, "grad_norm": 1.0, "learning_rate": 1e-4}],
     ),
+    "small batches": ([], training_logs([0.7] + [0.15, 0.3, 0.2, 0.3] * 15 + [1.7], 1)),
+    "a loss that swings, and ends high": (
+        ["eval-oscillation"],
+        TRAIN,
+        eval_logs(loss=[0.6, 0.5, 0.42, 0.36, 0.3, 4.0, 0.31, 4.0, 0.32, 4.1]),
+    ),
     "nothing logged": ([], closing_summary(3)),
 }
 

@@ -46,6 +46,7 @@ def _overfitting(curves: Curves, loss: Series) -> Finding | None:
     if (
         share < needed
         or rise < min(0.02 * abs(train.values[0]), 0.05)
+        or min(since[-3:]) - lowest < rise / 3  # it swings rather than rises
         or rise < 6 * noise  # the lowest of many noisy scores is low by luck
         or median(since[half:]) <= median(since[:half])
         or (share < 0.3 and _scores_still_improve(curves, loss.split, best_step))

@@ -103,4 +103,7 @@ def _spike_at(step: int, value: float, calm: list[float], start: float, widening
     # The last two moves may be this very spike building up.
     if jump <= widening * max(10 * noise, 3 * max(moves[:-2])):
         return None
+    # Small batches scatter the loss by factors rather than by amounts.
+    if min(calm) > 0 and math.log(value / level) <= 5 * noise / level:
+        return None
     return _Spike(step, value, level, noise)
