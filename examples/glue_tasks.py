@@ -1,6 +1,5 @@
 """The nine GLUE tasks: their columns, their data and their metrics."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +36,7 @@ TASKS = {
         PAIR,
         ("not_equivalent", "equivalent"),
         ("accuracy", "f1"),
-        ("#1 String", "#2 String", "Quality"),
+        ("#1 string", "#2 string", "quality"),
     ),
     "qnli": Task("QNLI", ("question", "sentence"), ENTAILMENT),
     "qqp": Task(
@@ -93,6 +92,7 @@ def read_tsv(file: Path, task: Task) -> datasets.Dataset:
     """Return every row, or raise ValueError naming the line that cannot be read."""
     lines = _fields_by_line(file)
     header = COLA_COLUMNS if task.folder == "CoLA" else next(lines, (0, []))[1]
+    header = [name.strip().lower() for name in header]
     *texts, label = wanted = task.tsv_columns or (*task.texts, "label")
     if not set(wanted) <= set(header):
         raise ValueError(f"{file} must start with a tab-separated header that names {', '.join(wanted)}.")
@@ -128,10 +128,10 @@ def _fields_by_line(file: Path) -> Iterator[tuple[int, list[str]]]:
 
 def _label(text: str, task: Task) -> float:
     if not task.labels:
-        if not math.isfinite(score := float(text)):
-            raise ValueError(f"the score is {text!r}")
+        if not 0 <= (score := float(text)) <= 5:
+            raise ValueError(f"the score {text} is not between 0 and 5")
         return score
     for number, name in enumerate(task.labels):
-        if text in (name, str(number)):
+        if text.lower() in (name, str(number)):
             return number
     raise ValueError(f"the label {text!r} is none of {', '.join(task.labels)}, nor the number of one")

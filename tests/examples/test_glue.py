@@ -160,6 +160,13 @@ def test_a_bad_file_is_named_with_its_fault(glue, flags, tmp_path, content, mess
         glue.main(flags("sst2", data_dir=tmp_path))
 
 
+def test_a_score_outside_the_scale_is_refused_whatever_the_headers_case(glue, tmp_path):
+    (tmp_path / "STS-B").mkdir()
+    (tmp_path / "STS-B/train.tsv").write_bytes(b"Sentence1\tSentence2\t Score\r\na\tb\t5\r\n\t\t27.5\r\n")
+    with pytest.raises(ValueError, match=r"line 3: the score 27\.5 is not between 0 and 5"):
+        glue.load_task("stsb", tmp_path / "STS-B")
+
+
 def test_it_runs_unchanged_on_two_processes(flags, tmp_path):
     arguments = flags("mnli", num_train_epochs=1, per_device_train_batch_size=1)
     code, output = run_on_two_ranks(EXAMPLES / "glue.py", *arguments)
