@@ -1,6 +1,7 @@
 """`hf-trainkit chat`: talk to a trained bot."""
 
 import argparse
+import codecs
 import contextlib
 import io
 import sys
@@ -43,7 +44,9 @@ def main(argv: list[str]) -> int:
         disable_progress_bar()
     bot = Chatbot.from_pretrained(options.pop("model"), **options)
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
+        # ASCII means that no locale was set, and UTF-8 reads all that it does.
+        encoding = "utf-8" if codecs.lookup(sys.stdin.encoding).name == "ascii" else None
+        sys.stdin.reconfigure(encoding=encoding, errors="replace", newline=None)
     if sys.stdin.isatty():
         _converse(bot)
     else:

@@ -41,8 +41,8 @@ def puppet_bot(monkeypatch):
 
 
 def test_piped_lines_get_a_line_each_and_reset_starts_again(folder, monkeypatch, capsys):
-    typed = b"\xef\xbb\xbfHi\r\n\r\nCaf\xe9?\n/reset\nHi"
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), encoding="utf-8"))
+    typed = b"\xef\xbb\xbfHi\r\n\r\nCaf\xe9?\n/reset\rHi"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), encoding="ascii", newline="\n"))
     assert main(["chat", str(folder), "--seed", "3", "--max_new_tokens", "4", "--top_k", "20"]) == 0
     first, second, again = capsys.readouterr().out.splitlines()
     assert first == again != second
