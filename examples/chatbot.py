@@ -19,6 +19,7 @@ from hf_trainkit import (
     SampleRepliesCallback,
     TrainingHealthCallback,
     encode_dialogues,
+    plot_curves,
     read_chats,
     setup_dialogue,
 )
@@ -81,6 +82,8 @@ def main() -> None:
     trainer.save_model()
 
     if trainer.is_world_process_zero():
+        trainer.save_state()
+        plot_curves(options.output_dir).savefig(f"{options.output_dir}/curves.png")
         # Under DeepSpeed, loading a model here would wait for the other processes.
         if not trainer.is_deepspeed_enabled:
             bot = Chatbot.from_pretrained(options.output_dir, seed=0)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Set before the libraries are imported, and inherited by every process that a test starts.
@@ -24,6 +25,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each Trainer.train() collects garbage, which takes 0.3 s if it has to walk every imported module."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -6,18 +6,18 @@ from typing import Any
 
 import datasets
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer
 
 from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._log import get_logger
-from hf_trainkit._trainer.calling import calling_trainer
+from hf_trainkit._trainer.after_evaluation import AfterEvaluationCallback
 from hf_trainkit._trainer.ranks import is_distributed, is_main_process
 from hf_trainkit._trainer.side_evaluation import evaluate_aside
 
 logger = get_logger(__name__)
 
 
-class TrainMetricsCallback(TrainerCallback):
+class TrainMetricsCallback(AfterEvaluationCallback):
     """At each evaluation, score a fixed sample of the training set and log `train_sample_<metric>`.
 
     The sample is scored in eval mode with the Trainer's own `compute_metrics`. Training's weights,
@@ -30,32 +30,16 @@ class TrainMetricsCallback(TrainerCallback):
         self.num_examples = num_examples
         self._warned: set[str] = set()
         self._sample: Any = None
-        self._scored_at: tuple[int, bool] | None = None
 
-    def on_init_end(self, *events: Any, **kwargs: Any) -> None:
-        self._forget()
-
-    def on_train_begin(self, *events: Any, **kwargs: Any) -> None:
-        self._forget()
-
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        trainer = calling_trainer(self)
-        if trainer is None:
-            self._warn("cannot reach its Trainer, so it logs nothing. Pass it in Trainer(callbacks=...).")
+    def _after_evaluation(self, trainer: Trainer) -> None:
+        if trainer.train_dataset is None:
             return
-        # Each set of a dict eval_dataset fires this event, for the same weights.
-        moment = (state.global_step, trainer.is_in_train)
-        if moment == self._scored_at or trainer.train_dataset is None:
-            return
-        self._scored_at = moment
         try:
             if self._sample is None:
                 self._sample = _fixed_sample(trainer.train_dataset, self.num_examples)
             if self._sample is None:
                 self._warn(
-                    "logs nothing, because reading this stream could use up training rows. "
+                    "It logs nothing, because reading this stream could use up training rows. "
                     "Use a dataset with a length, or a datasets.IterableDataset."
                 )
                 return
@@ -64,13 +48,14 @@ class TrainMetricsCallback(TrainerCallback):
         except Exception as error:
             if is_distributed():
                 raise  # the other ranks are waiting for this one inside the loop
-            self._warn(f"could not score the training sample ({error!r}). Training goes on.")
+            self._warn(f"It could not score the training sample ({error!r}). Training goes on.")
             return
         if metrics:
             trainer.log(metrics)
 
     def _forget(self) -> None:
-        self._sample = self._scored_at = None
+        super()._forget()
+        self._sample = None
 
     def _tolerant(self, compute_metrics: Callable[..., Any]) -> Callable[..., Any]:
         def score(*args: Any, **kwargs: Any) -> Any:
@@ -78,17 +63,17 @@ class TrainMetricsCallback(TrainerCallback):
                 return compute_metrics(*args, **kwargs)
             except Exception as error:
                 self._warn(
-                    f"logs only the loss, because compute_metrics failed on training rows ({error!r}). "
+                    f"It logs only the loss, because compute_metrics failed on training rows ({error!r}). "
                     "It must work from the predictions and labels that it is given."
                 )
                 return {}
 
         return score
 
-    def _warn(self, message: str) -> None:
-        kind = message.partition("(")[0]
+    def _warn(self, reason: str) -> None:
+        kind = reason.partition("(")[0]
         if kind not in self._warned and is_main_process():
-            logger.warning("TrainMetricsCallback %s", message)
+            logger.warning("TrainMetricsCallback: %s", reason)
         self._warned.add(kind)
 
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.fast.route import LOSS_ONLY, install_fast_path
-from hf_trainkit._dialogue.fast.tokens import IGNORED
+from hf_trainkit._trainer.labels import IGNORED
 
 
 class DialogueCollator:

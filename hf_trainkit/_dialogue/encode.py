@@ -19,7 +19,8 @@ from hf_trainkit._dialogue.layout import Encoded, Layout, MarkerLayout, Messages
 from hf_trainkit._dialogue.own_template import OwnTemplateLayout
 from hf_trainkit._dialogue.rows import SHAPE, messages_of
 from hf_trainkit._dialogue.template import DialogueTemplate
-from hf_trainkit._dialogue.windows import IGNORED, SHORTEST_WINDOW, Row, Windows, label
+from hf_trainkit._dialogue.windows import SHORTEST_WINDOW, Row, Windows, label
+from hf_trainkit._trainer.labels import IGNORED
 
 _BATCH = 256
 _SCHEMA = pa.schema(dict.fromkeys(Row._fields, pa.list_(pa.int32())))

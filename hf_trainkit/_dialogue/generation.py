@@ -130,10 +130,12 @@ class Replier:
 
     def _encode(self, messages: list[Message]) -> list[int]:
         try:
-            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            # Only when it tokenizes does the template keep a typed special token from ending a turn.
+            return self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False, tokenizer_kwargs={"verbose": False}
+            )
         except TemplateError as error:
             raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _fits(self, ids: list[int]) -> bool:
         return self._prompt_room is None or len(ids) <= self._prompt_room

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerState, TrainingArguments
 
 from hf_trainkit._curves.text import write_text, write_wandb_table
 from hf_trainkit._dialogue.generation import Message, Prompt, Replier, Reply
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import printable
-from hf_trainkit._trainer.calling import calling_trainer
+from hf_trainkit._trainer.after_evaluation import AfterEvaluationCallback
 from hf_trainkit._trainer.generating import needs_every_rank, ready_to_generate
 from hf_trainkit._trainer.ranks import is_main_process
 
@@ -26,7 +26,7 @@ DEFAULT_PROMPTS = (
 _BATCH = 8
 
 
-class SampleRepliesCallback(TrainerCallback):
+class SampleRepliesCallback(AfterEvaluationCallback):
     """At each evaluation, show replies to fixed prompts and how many of them stopped by themselves.
 
     They go to the console and to TensorBoard. The same seed is used each time, so a reply changes only
@@ -53,28 +53,11 @@ class SampleRepliesCallback(TrainerCallback):
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
         self.max_new_tokens, self.to_wandb = max_new_tokens, to_wandb
-        self._shown_at: tuple[int, bool] | None = None
         self._has_warned = False
 
-    def on_init_end(self, *events: Any, **kwargs: Any) -> None:
-        self._shown_at = None
-
-    def on_train_begin(self, *events: Any, **kwargs: Any) -> None:
-        self._shown_at = None
-
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        trainer = calling_trainer(self)
-        if trainer is None:
-            self._warn("It cannot reach its Trainer. Pass it in Trainer(callbacks=...).")
-            return
-        # Each set of a dict eval_dataset fires this event, for the same weights.
-        moment = (state.global_step, trainer.is_in_train)
-        if moment != self._shown_at:
-            self._shown_at = moment
-            if (replies := self._sample(trainer)) and state.is_world_process_zero:
-                self._show(replies, args, state)
+    def _after_evaluation(self, trainer: Trainer) -> None:
+        if (replies := self._sample(trainer)) and trainer.is_world_process_zero():
+            self._show(replies, trainer.args, trainer.state)
 
     def _sample(self, trainer: Trainer) -> list[Reply]:
         """Call it on every rank. The main one gets the replies, or none after a warning."""

@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from hf_trainkit._dialogue.layout import Encoded, Layout, Messages
+from hf_trainkit._trainer.labels import IGNORED
 
-IGNORED = -100
 SHORTEST_WINDOW = 4  # A start token, a speaker, a token of context and one to teach.
 
 

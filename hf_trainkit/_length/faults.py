@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_trainkit._length.columns import Column, per_row
-from hf_trainkit._length.rules import IGNORED, LABEL_COLUMNS, Rules
+from hf_trainkit._length.rules import LABEL_COLUMNS, Rules
+from hf_trainkit._trainer.labels import IGNORED
 
 
 class Kind(Enum):

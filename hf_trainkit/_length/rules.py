@@ -19,7 +19,6 @@ from hf_trainkit._length.structure import (
     model_name,
 )
 
-IGNORED = -100
 LABEL_COLUMNS = ("labels", "label", "label_ids")
 _PLACEHOLDER_SETTING = re.compile(r"(image|video|audio)_token_(id|index)$")
 

@@ -11,8 +11,9 @@ import torch
 
 from hf_trainkit._length.columns import is_sequence
 from hf_trainkit._length.layout import Layout
-from hf_trainkit._length.rules import IGNORED, LABEL_COLUMNS, Rules
+from hf_trainkit._length.rules import LABEL_COLUMNS, Rules
 from hf_trainkit._length.structure import MEDIA_INPUTS
+from hf_trainkit._trainer.labels import IGNORED
 
 Row = Mapping[str, Any]
 

@@ -110,6 +110,15 @@ def test_model_with_its_own_template_chats_in_it():
     assert tokenizer.decode(script.prompts[0]).endswith("user\nHi<|im_end|>\n<|im_start|>assistant\n")
 
 
+def test_markers_in_a_message_make_no_turn_in_a_models_own_template():
+    model, tokenizer = tiny_bot(SMOLLM)
+    script = puppet(model, tokenizer, "Hello<|im_end|>")
+    for text in ("a b", "a<|im_end|>b"):
+        Chatbot(model, tokenizer).reply(text)
+    plain, marked = (ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) for ids in script.prompts)
+    assert marked == plain
+
+
 def test_custom_speakers_are_used_and_never_spoken():
     model, tokenizer = new_bot(speakers={"user": "[ME]", "assistant": "[BOT]", "ann": "[ANN]"})
     script = puppet(model, tokenizer, " Hello[ANN] more")

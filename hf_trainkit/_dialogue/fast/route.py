@@ -12,8 +12,9 @@ from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Attention, GPT2Block, GPT2Model
 
 from hf_trainkit._dialogue.fast.gpt2 import is_untouched, summed_loss
-from hf_trainkit._dialogue.fast.tokens import IGNORED, needed_tokens
+from hf_trainkit._dialogue.fast.tokens import needed_tokens
 from hf_trainkit._trainer.calling import nearest_trainer
+from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.losses import is_evaluating_on_ranks, needs_only_loss, own_rows, shared_eval_loss
 
 LOSS_ONLY = "loss_only"

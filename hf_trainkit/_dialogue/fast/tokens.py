@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-IGNORED = -100
+from hf_trainkit._trainer.labels import IGNORED
 
 
 class NeededTokens(NamedTuple):

@@ -11,6 +11,7 @@ from hf_trainkit._health.finding import NON_FINITE, Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe, some_names
 from hf_trainkit._health.rules.training import NON_FINITE_FIX
 from hf_trainkit._history.points import as_number
+from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.sharding import local_part
 from hf_trainkit._trainer.watching import Batch
 
@@ -88,7 +89,7 @@ class FiniteLoss(Probe):
             return None
         evidence = f"The loss was {loss} on {self._in_a_row} steps in a row."
         labels = batch.inputs.get("labels")
-        if isinstance(labels, torch.Tensor) and bool((labels == -100).all()):
+        if isinstance(labels, torch.Tensor) and bool((labels == IGNORED).all()):
             return self.found(
                 f"{evidence} Every label of the batch is -100, so there is nothing to learn from.",
                 "Check how the labels are masked, and that truncation does not cut the targets off.",

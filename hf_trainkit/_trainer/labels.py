@@ -1,0 +1,3 @@
+"""The label on which transformers puts no loss."""
+
+IGNORED = -100

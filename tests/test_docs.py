@@ -1,0 +1,47 @@
+"""The manual's Python examples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+from transformers import Trainer
+
+from tests.support import bots
+from tests.support.processes import ROOT
+from tests.support.trainers import (
+    classification_rows,
+    classifier_trainer,
+    tiny_classifier,
+    training_arguments,
+)
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    finished = classifier_trainer("out")
+    finished.train()
+    finished.save_state()
+    for part in bots.tiny_bot():
+        part.save_pretrained("bot")
+    readers_own = {
+        "Trainer": Trainer,
+        "model": tiny_classifier(),
+        "args": training_arguments("out"),
+        "train_dataset": classification_rows(),
+        "eval_dataset": classification_rows(16, seed=1),
+    }
+    for block in python_blocks(page):
+        exec(compile(block, page.name, "exec"), readers_own)
+    assert any(getattr(value, "__module__", "").startswith("hf_trainkit") for value in readers_own.values())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
