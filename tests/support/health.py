@@ -354,6 +354,10 @@ HEALTHY = {
     ),
     "bf16 autocast": partial(run, model=tiny_classifier, bf16=True, max_steps=34),
     "label smoothing": partial(run, model=tiny_classifier, label_smoothing_factor=0.1, max_steps=18),
+    "SGD at a constant rate": partial(run, optim="sgd", learning_rate=0.3, lr_scheduler_type="constant"),
+    "a rate that falls on plateaus": partial(
+        run, lr_scheduler_type="reduce_lr_on_plateau", metric_for_best_model="loss", eval_steps=2
+    ),
     "Adafactor": partial(run, optim="adafactor"),
     "noisy labels, two to a batch": partial(
         with_rows,
