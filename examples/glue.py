@@ -89,6 +89,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     # A classifier's loss is already a mean. Trainer would multiply it by processes and accumulation steps.
     model.accepts_loss_kwargs = False
+    health = TrainingHealthCallback()
     trainer = Trainer(
         model=model,
         args=args,
@@ -100,12 +101,14 @@ def main(argv: list[str] | None = None) -> None:
             CombinedTensorBoardCallback(),
             TrainMetricsCallback(),
             SequenceLengthGuardCallback("truncate"),
-            TrainingHealthCallback(),
+            health,
         ],
     )
 
     if args.do_train:
         trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+        if health.stopped_by:
+            sys.exit(f"No model was saved: {health.stopped_by.evidence}")
         trainer.save_model()
     scores = trainer.evaluate()
     trainer.log_metrics("eval", scores)

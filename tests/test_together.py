@@ -2,28 +2,11 @@
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
-from transformers import Trainer
 
 import hf_trainkit as kit
-from tests.support.bots import everyday_dialogues, tiny_bot
+from tests.support.bots import trained_bot
 from tests.support.processes import ROOT
-from tests.support.trainers import same_weights, training_arguments
-
-
-def trained_bot(folder, callbacks):
-    model, tokenizer = tiny_bot()
-    rows = kit.encode_dialogues(everyday_dialogues(20), tokenizer)
-    trainer = Trainer(
-        model=model,
-        args=training_arguments(folder, max_steps=10, gradient_accumulation_steps=2),
-        train_dataset=rows.select(range(16)),
-        eval_dataset=rows.select(range(16, 20)),
-        data_collator=kit.DialogueCollator(tokenizer, model),
-        processing_class=tokenizer,
-        callbacks=callbacks,
-    )
-    trainer.train()
-    return model
+from tests.support.trainers import same_weights
 
 
 @pytest.mark.parametrize("order", [list, reversed])

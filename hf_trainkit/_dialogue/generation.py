@@ -197,13 +197,14 @@ class _Streamer:
 
 @contextmanager
 def _eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
+    was_training = {module: module.training for module in model.modules()}
     model.eval()
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        model.train(was_training[model])  # transformers swaps its Hub kernels here, by mode
+        for module, training in was_training.items():
+            module.training = training
 
 
 @contextmanager

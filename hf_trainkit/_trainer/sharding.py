@@ -1,7 +1,11 @@
 """Weights that no one process holds whole: FSDP, DeepSpeed, tensor parallelism."""
 
+from typing import Any
+
 import torch
 from transformers import Trainer
+
+from hf_trainkit._trainer.swapping import swapped
 
 
 def is_sharded(trainer: Trainer) -> bool:
@@ -17,3 +21,23 @@ def local_part(weight: torch.Tensor) -> torch.Tensor:
     if (partition := getattr(weight, "ds_tensor", None)) is not None:  # ZeRO-3
         return partition.detach()
     return weight.to_local().detach() if hasattr(weight, "to_local") else weight.detach()
+
+
+def keep_tied_tokens_in_one_shard(trainer: Trainer) -> None:
+    """Let FSDP 2 shard a model whose tied embeddings and head have PEFT's trainable tokens.
+
+    Accelerate compares their `weight`, which PEFT computes afresh, takes them for untied, and fails when
+    it shards the one table twice. If it finds neither, both stay in the outermost unit.
+    """
+    model, accelerator = trainer.model, trainer.accelerator
+    if not getattr(accelerator, "is_fsdp2", False):
+        return
+    if set(model.get_input_embeddings().parameters()).isdisjoint(model.get_output_embeddings().parameters()):
+        return
+    prepare = accelerator.prepare
+
+    def prepare_without_seeing_them(*args: Any, **kwargs: Any) -> Any:
+        with swapped(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None):
+            return prepare(*args, **kwargs)
+
+    accelerator.prepare = prepare_without_seeing_them

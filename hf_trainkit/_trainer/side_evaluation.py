@@ -1,7 +1,6 @@
 """Scoring a dataset with Trainer's own loop, unseen by early stopping and the other callbacks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -9,6 +8,7 @@ from transformers import Trainer
 
 from hf_trainkit._trainer.calling import running_argument
 from hf_trainkit._trainer.randomness import preserved_random_state
+from hf_trainkit._trainer.swapping import swapped
 
 
 def evaluate_aside(
@@ -18,8 +18,8 @@ def evaluate_aside(
     handler = trainer.callback_handler
     with (
         preserved_random_state(trainer.args.device, trainer.data_collator, trainer.train_dataset),
-        _swapped(handler, on_prediction_step=lambda args, state, control: control, eval_dataloader=None),
-        _swapped(trainer, compute_metrics=compute_metrics),
+        swapped(handler, on_prediction_step=lambda args, state, control: control, eval_dataloader=None),
+        swapped(trainer, compute_metrics=compute_metrics),
     ):
         metrics = trainer.evaluation_loop(
             # The eval loader is cached under one key when workers persist; the test loader never is.
@@ -40,15 +40,3 @@ def _take_trl_metrics(trainer: Trainer) -> dict[str, float]:
     means = {name: fmean(values) for name, values in pending.items() if values}
     pending.clear()
     return means
-
-
-@contextmanager
-def _swapped(owner: object, **attributes: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(before)

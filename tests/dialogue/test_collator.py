@@ -6,20 +6,21 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import PromptTuningConfig, get_peft_model
 from transformers import GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, Trainer
 
 from hf_trainkit import DialogueCollator
 from hf_trainkit._dialogue.fast import cpu_kernels, gpt2
-from tests.support.fast_path import TOKENIZER, gpt2_trainer, outcome, tiny_gpt2, uneven_rows
+from tests.support.fast_path import (
+    TOKENIZER,
+    gpt2_trainer,
+    outcome,
+    record_layouts,
+    tiny_gpt2,
+    uneven_rows,
+    with_lora,
+)
 from tests.support.processes import run_on_two_ranks
-
-
-def with_lora(model):
-    config = LoraConfig(
-        task_type="CAUSAL_LM", fan_in_fan_out=True, init_lora_weights=False, trainable_token_indices=[3, 699]
-    )
-    return get_peft_model(model, config)
 
 
 def loss_and_gradients(model, batch):
@@ -36,15 +37,6 @@ def assert_fast_equals_plain(model, rows):
     assert fast.logits is None
     torch.testing.assert_close(fast.loss, plain.loss)
     torch.testing.assert_close(fast_gradients, plain_gradients, atol=1e-5, rtol=1e-4)
-
-
-def record_layouts(model):
-    """Return a list that gets "flat" or "padded" for each forward pass."""
-    layouts = []
-    model.base_model.get_submodule(
-        "ln_f" if type(model) is GPT2LMHeadModel else "transformer.ln_f"
-    ).register_forward_hook(lambda _, inputs, __: layouts.append("flat" if inputs[0].ndim == 2 else "padded"))
-    return layouts
 
 
 @settings(max_examples=20)

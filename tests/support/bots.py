@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, set_seed
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, set_seed
 
-from hf_trainkit import setup_dialogue
+from hf_trainkit import DialogueCollator, encode_dialogues, setup_dialogue
 from hf_trainkit._cli.demo import DIALOGUES
+from tests.support.trainers import training_arguments
 
 GPT2 = "distilbert/distilgpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,6 +60,22 @@ def save_base_model(folder, **config):
 
 def everyday_dialogues(count):
     return [json.loads(line) for line in DIALOGUES.read_text().splitlines()[:count]]
+
+
+def trained_bot(folder, callbacks, **arguments):
+    model, tokenizer = tiny_bot()
+    rows = encode_dialogues(everyday_dialogues(20), tokenizer)
+    trainer = Trainer(
+        model=model,
+        args=training_arguments(folder, max_steps=10, gradient_accumulation_steps=2, **arguments),
+        train_dataset=rows.select(range(16)),
+        eval_dataset=rows.select(range(16, 20)),
+        data_collator=DialogueCollator(tokenizer, model),
+        processing_class=tokenizer,
+        callbacks=callbacks,
+    )
+    trainer.train()
+    return model
 
 
 def write_dialogues(path, dialogues):

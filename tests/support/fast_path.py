@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, set_seed
 
 from hf_trainkit import DialogueCollator
@@ -20,6 +21,22 @@ def tiny_gpt2(**config):
     sizes = {"vocab_size": 700, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 48}
     tokens = {"bos_token_id": 1, "eos_token_id": 1, "initializer_range": 0.2}
     return GPT2LMHeadModel(GPT2Config(**sizes | tokens | NO_DROPOUT | config))
+
+
+def with_lora(model):
+    config = LoraConfig(
+        task_type="CAUSAL_LM", fan_in_fan_out=True, init_lora_weights=False, trainable_token_indices=[3, 699]
+    )
+    return get_peft_model(model, config)
+
+
+def record_layouts(model):
+    """Return a list that gets "flat" or "padded" for each forward pass."""
+    layouts = []
+    model.base_model.get_submodule(
+        "ln_f" if type(model) is GPT2LMHeadModel else "transformer.ln_f"
+    ).register_forward_hook(lambda _, inputs, __: layouts.append("flat" if inputs[0].ndim == 2 else "padded"))
+    return layouts
 
 
 def uneven_rows(count, seed=0):

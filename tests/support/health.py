@@ -59,7 +59,7 @@ class Net(nn.Module):
         if self.twist == "reinitialise-data":
             self.head.bias.data.zero_()
         if self.twist == "new-layer":
-            self.head = nn.Linear(64, 2)
+            self.head = nn.Linear(64, 2).to(input_ids.device)
         if self.twist == "clamp":
             self.head.weight.data.clamp_(-0.1, 0.1)
         words = self.embed(input_ids * 0 if self.twist == "blind" else input_ids).mean(dim=1)

@@ -19,7 +19,8 @@ def load(name: str) -> tuple[Any, Any]:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
         # Half-precision weights would round small updates away; mixed precision gives the speed.
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        # On a GPU, transformers 5.27 would fetch kernels from the Hub at the first step, and fail offline.
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(

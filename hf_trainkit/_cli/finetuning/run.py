@@ -4,6 +4,7 @@ import argparse
 import math
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
@@ -24,7 +25,8 @@ from hf_trainkit._dialogue.collator import DialogueCollator
 from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
 from hf_trainkit._health.callback import TrainingHealthCallback
 from hf_trainkit._length.callback import SequenceLengthGuardCallback
-from hf_trainkit._trainer.ranks import is_main_process
+from hf_trainkit._trainer.ranks import is_distributed, is_main_process
+from hf_trainkit._trainer.sharding import keep_tied_tokens_in_one_shard
 from hf_trainkit._trainer.stored import stored_state
 
 DIVERGED = 1
@@ -35,9 +37,12 @@ _SAMPLED_ROWS = 128
 def finetune(options: argparse.Namespace) -> int:
     args = training_arguments(options)
     try:
-        return _Run(options, args).train()
+        code = _Run(options, args).train()
     except ReportedByMain:
         return BAD_INPUT
+    if is_distributed():
+        torch.distributed.destroy_process_group()  # or NCCL's warning would follow the summary
+    return code
 
 
 class _Run:
@@ -68,6 +73,8 @@ class _Run:
             data_collator=DialogueCollator(tokenizer, model),
             callbacks=self._callbacks(),
         )
+        if options.lora:
+            keep_tied_tokens_in_one_shard(self._trainer)
         if self._trainer.pop_callback(ProgressCallback):
             # First, so that its evaluation bar is gone before the others print.
             self._trainer.callback_handler.callbacks.insert(1, ProgressBar())
