@@ -111,11 +111,12 @@ def test_reported_perplexity_is_the_saved_bots_per_token(finished):
 def test_ctrl_c_then_the_same_command_gives_the_uninterrupted_bot(
     finetune, finished, tmp_path, at_step, capsys
 ):
+    handler = signal.getsignal(signal.SIGINT)
     at_step(3, ctrl_c)
     assert finetune(tmp_path) == 130
     assert "checkpoint-3. Run the same command" in capsys.readouterr().out
     assert not (tmp_path / "model.safetensors").exists()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
     other = write_dialogues(tmp_path / "other.jsonl", everyday_dialogues(11))
     assert finetune(tmp_path, data=other) == finetune(tmp_path, "--learning_rate", 0.5) == 2
