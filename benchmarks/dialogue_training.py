@@ -31,7 +31,9 @@ from transformers import (
 from hf_trainkit import DialogueCollator, encode_dialogues, read_chats, setup_dialogue
 from hf_trainkit._dialogue.fast.cpu_kernels import multiply
 
-GROUPED = {"train_sampling_strategy": "group_by_length"}
+# The rows come sorted by length, so this is perfect grouping. Trainer's "group_by_length" sorts only within
+# a quarter of the data, which on 32 rows is one batch.
+GROUPED = {"train_sampling_strategy": "sequential"}
 OURS = "hf_trainkit"
 CONTENDERS = {
     OURS: {},
@@ -57,15 +59,15 @@ class PassClock(TrainerCallback):
 
 
 def load(options):
-    """Return the model, the tokenizer and the rows: for a CPU, 8 neighbours at four length quantiles."""
+    """Return the model, the tokenizer and the rows by length: for a CPU, 8 neighbours at four quantiles."""
     model = AutoModelForCausalLM.from_pretrained(options.model)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     setup_dialogue(model, tokenizer)
     rows = encode_dialogues(read_chats(options.data).select(range(800)), tokenizer, max_length=512)
-    if options.cuda:
-        return model, tokenizer, rows
     lengths = [len(ids) for ids in rows["input_ids"]]
     order = sorted(range(len(rows)), key=lengths.__getitem__)
+    if options.cuda:
+        return model, tokenizer, rows.select(order)
     picked = [order[len(order) * eighth // 8 + offset] for eighth in (1, 3, 5, 7) for offset in range(-4, 4)]
     return model, tokenizer, rows.select(picked)
 

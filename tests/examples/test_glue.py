@@ -167,6 +167,12 @@ def test_a_score_outside_the_scale_is_refused_whatever_the_headers_case(glue, tm
         glue.load_task("stsb", tmp_path / "STS-B")
 
 
+def test_a_diverged_run_fails_and_saves_no_model(glue, flags, tmp_path):
+    with pytest.raises(SystemExit, match="No model was saved"):
+        glue.main(flags("sst2", learning_rate=1e38, per_device_train_batch_size=1))
+    assert not list(tmp_path.rglob("model.safetensors"))
+
+
 def test_it_runs_unchanged_on_two_processes(flags, tmp_path):
     arguments = flags("mnli", num_train_epochs=1, per_device_train_batch_size=1)
     code, output = run_on_two_ranks(EXAMPLES / "glue.py", *arguments)
