@@ -88,6 +88,22 @@ def test_each_dropout_acts_in_training_alone(kind):
     assert model.eval()(**batch).loss == model(**batch).loss
 
 
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+def test_dropout_keeps_its_rate_and_its_mean_at_every_place_of_a_random_word(rate):
+    torch.manual_seed(0)
+    kept = cpu_kernels.dropout(torch.ones(400_001, 4), rate)
+    assert (kept == 0).float().mean(0).tolist() == pytest.approx([rate] * 4, abs=0.003)
+    assert kept.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
+    torch.testing.assert_close(kept.T.corrcoef(), torch.eye(4), atol=0.01, rtol=0)
+    assert not cpu_kernels.dropout(torch.ones(9), 1.0).any()
+
+
+def test_the_kernels_for_dropout_are_exact_at_a_rate_that_drops_nothing(monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_QUERIES_PER_SLICE", 7)
+    model = tiny_gpt2(resid_pdrop=1e-12, embd_pdrop=1e-12, attn_pdrop=1e-12)
+    assert_fast_equals_plain(model.train(), uneven_rows(4).to_list())
+
+
 def test_checkpointing_recomputes_the_same_dropout():
     model = tiny_gpt2(resid_pdrop=0.3, attn_pdrop=0.3)
     batch = DialogueCollator(TOKENIZER, model)(uneven_rows(4).to_list())

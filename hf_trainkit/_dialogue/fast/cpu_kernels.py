@@ -1,4 +1,4 @@
-"""Linear layers and the vocabulary loss for float32 on a CPU."""
+"""Linear layers, dropout and the vocabulary loss for float32 on a CPU."""
 
 import platform
 from functools import cache
@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 # Small enough that the allocator reuses the memory instead of asking the system for new pages.
 _LOGITS_PER_SLICE = 2**21
+_QUERIES_PER_SLICE = 128
 
 
 def suits(tensor: torch.Tensor) -> bool:
@@ -32,7 +33,30 @@ def multiply(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None 
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     if prefers_onednn() and torch.backends.mkldnn.enabled and is_dense:
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
-    return left @ right if bias is None else torch.addmm(bias, left, right)
+    return left @ right if bias is None else (left @ right).add_(bias)
+
+
+def dropout(inputs: torch.Tensor, rate: float) -> torch.Tensor:
+    """Draws 16 random bits a value, on the one thread that torch gives it. The rate moves by under 1e-5."""
+    dropped = round(rate * 2**16)
+    if dropped == 2**16:
+        return inputs * 0
+    words = torch.empty(inputs.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+    draws = words.view(torch.int16)[: inputs.numel()].view(inputs.shape)
+    return inputs * draws.float().ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
+
+
+def causal_attention_with_dropout(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rate: float, scale: float
+) -> torch.Tensor:
+    """With dropout, torch's own CPU attention is not fused, and computes the masked half too."""
+    mixed, end = [], 0
+    for queries in (query * scale).split(_QUERIES_PER_SLICE, -2):
+        start, end = end, end + queries.shape[-2]
+        future = queries.new_full((end - start, end), -torch.inf).triu_(start + 1)
+        weights = (queries @ key[..., :end, :].mT).add_(future).softmax(-1)
+        mixed.append(dropout(weights, rate) @ value[..., :end, :])
+    return torch.cat(mixed, -2)
 
 
 class Affine(torch.autograd.Function):
@@ -87,9 +111,13 @@ class HeadLoss(torch.autograd.Function):
         for index, (words, exponential) in enumerate(zip(weight.split(ctx.width), exponentials, strict=True)):
             scale = shares[:, index, None] * grad
             for_hidden.addcmul_(multiply(exponential, words), scale)
-            if for_weight is not None:
-                part = multiply((hidden * scale).T, exponential).T
-                for_weight[index * ctx.width :][: len(words)] = part
+            if for_weight is None:
+                continue
+            for_words = for_weight[index * ctx.width :][: len(words)]
+            if prefers_onednn():  # which cannot write in place
+                for_words.copy_(multiply((hidden * scale).T, exponential).T)
+            else:
+                torch.mm(exponential.T, hidden * scale, out=for_words)
         if for_weight is not None:
             for_weight.index_add_(0, targets, hidden * -grad)
         return for_hidden, for_weight, None

@@ -15,7 +15,7 @@ from hf_trainkit._dialogue.fast.tokens import NeededTokens
 
 def summed_loss(model: Any, input_ids: torch.Tensor, tokens: NeededTokens) -> torch.Tensor:
     body = model.transformer
-    hidden = body.drop(_embed(model, input_ids, tokens) + body.wpe(tokens.positions))
+    hidden = _drop(body.drop, _embed(model, input_ids, tokens) + body.wpe(tokens.positions))
     for block in body.h:
         arguments = (block, hidden, tokens, block is body.h[-1])
         if block.training and block.gradient_checkpointing:
@@ -64,7 +64,7 @@ def _block(block: Any, hidden: torch.Tensor, tokens: NeededTokens, is_last: bool
     mixed = _attend(attention, _linear(attention.c_attn, block.ln_1(hidden)), tokens)
     if is_last:  # no later layer reads the tokens that predict nothing
         hidden, mixed = hidden[tokens.predicting], mixed[tokens.predicting]
-    hidden = hidden + attention.resid_dropout(_linear(attention.c_proj, mixed))
+    hidden = hidden + _drop(attention.resid_dropout, _linear(attention.c_proj, mixed))
     wide = _linear(mlp.c_fc, block.ln_2(hidden))
     # The same function as gelu_new, in one kernel instead of eight.
     wide = (
@@ -72,12 +72,18 @@ def _block(block: Any, hidden: torch.Tensor, tokens: NeededTokens, is_last: bool
         if is_untouched(mlp.act, NewGELUActivation)
         else mlp.act(wide)
     )
-    return hidden + mlp.dropout(_linear(mlp.c_proj, wide))
+    return hidden + _drop(mlp.dropout, _linear(mlp.c_proj, wide))
 
 
 def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     if is_untouched(layer, Conv1D) and cpu_kernels.suits(layer.weight):
         return cpu_kernels.Affine.apply(inputs, layer.weight, layer.bias)
+    return layer(inputs)
+
+
+def _drop(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    if is_untouched(layer, nn.Dropout) and layer.training and layer.p and cpu_kernels.suits(inputs):
+        return cpu_kernels.dropout(inputs, layer.p)
     return layer(inputs)
 
 
@@ -103,7 +109,10 @@ def _causal_attention(attention: Any, projected: torch.Tensor) -> torch.Tensor:
     if attention.scale_attn_by_inverse_layer_idx:
         scale /= attention.layer_idx + 1
     dropout = attention.attn_dropout.p if attention.training else 0.0
-    mixed = functional.scaled_dot_product_attention(
-        query, key, value, dropout_p=dropout, is_causal=True, scale=scale
-    )
+    if dropout and cpu_kernels.suits(query):
+        mixed = cpu_kernels.causal_attention_with_dropout(query, key, value, dropout, scale)
+    else:
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, dropout_p=dropout, is_causal=True, scale=scale
+        )
     return mixed.transpose(1, 2).flatten(2)
