@@ -57,18 +57,18 @@ def has_history(folder: Path) -> bool:
     return (folder / STATE_FILE).is_file() or bool(_checkpoint_states(folder))
 
 
-def _checkpoint_step(name: str) -> int | None:
+def checkpoint_step(name: str) -> int | None:
     match = _CHECKPOINT.fullmatch(name)
     return int(match[1]) if match else None
 
 
 def _checkpoint_states(folder: Path) -> list[Path]:
-    found = {file: _checkpoint_step(file.parent.name) for file in folder.glob(f"checkpoint-*/{STATE_FILE}")}
+    found = {file: checkpoint_step(file.parent.name) for file in folder.glob(f"checkpoint-*/{STATE_FILE}")}
     return [file for _, file in sorted((step, file) for file, step in found.items() if step is not None)]
 
 
 def _is_later(checkpoint_state: Path, closing: Path, closing_step: int) -> bool:
-    further = (_checkpoint_step(checkpoint_state.parent.name) or 0) > closing_step
+    further = (checkpoint_step(checkpoint_state.parent.name) or 0) > closing_step
     return further and checkpoint_state.stat().st_mtime >= closing.stat().st_mtime
 
 
@@ -91,7 +91,7 @@ def _read(file: Path) -> Run:
         entry["step"] = step
 
     folder = Path(os.path.abspath(file)).parent
-    output_dir = folder if _checkpoint_step(folder.name) is None else folder.parent
+    output_dir = folder if checkpoint_step(folder.name) is None else folder.parent
     best_folder = re.split(r"[/\\]", str(state.get("best_model_checkpoint")).rstrip("/\\"))[-1]
     callback_states = state.get("stateful_callbacks")
     return Run(
@@ -99,7 +99,7 @@ def _read(file: Path) -> Run:
         output_dir=output_dir,
         state_file=file,
         history=history,
-        best_step=_whole(state.get("best_global_step")) or _checkpoint_step(best_folder),
+        best_step=_whole(state.get("best_global_step")) or checkpoint_step(best_folder),
         last_step=_whole(state.get("global_step")) or (history[-1]["step"] if history else 0),
         max_steps=_whole(state.get("max_steps")) or None,
         callback_states=callback_states if isinstance(callback_states, dict) else {},

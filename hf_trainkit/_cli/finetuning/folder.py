@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import shlex
 import shutil
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any
 
 from transformers import TrainerState, TrainingArguments
 
+from hf_trainkit._health.record import RECORD_FILE
+from hf_trainkit._history.run import STATE_FILE, checkpoint_step
 from hf_trainkit._trainer.stored import stored_state
 
 OWNER = "finetune"
-STATE_FILE = "trainer_state.json"
 CURVES_FILE = "curves.png"
 
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*")
@@ -102,7 +102,7 @@ class OutputFolder:
             checkpoint = None
         if checkpoint is None:
             self._remove_checkpoints()
-            (self.path / "health.json").unlink(missing_ok=True)
+            (self.path / RECORD_FILE).unlink(missing_ok=True)
         self.path.mkdir(parents=True, exist_ok=True)
         for name in (STATE_FILE, CURVES_FILE):
             (self.path / name).unlink(missing_ok=True)
@@ -129,8 +129,10 @@ class OutputFolder:
         return any(any(self.path.glob(pattern)) for pattern in _WEIGHTS)
 
     def _checkpoints(self) -> list[Path]:
-        found = [path for path in self.path.glob("*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.partition("-")[2]), reverse=True)
+        steps = {
+            path: step for path in self.path.glob("*") if (step := checkpoint_step(path.name)) is not None
+        }
+        return sorted(steps, key=steps.__getitem__, reverse=True)
 
     def _unfinished_checkpoint(self) -> Path | None:
         if self._asked_checkpoint and self._asked_checkpoint.lower() != "true":

@@ -99,9 +99,9 @@ class _Run:
     def _load(self) -> tuple[Any, Any]:
         set_seed(self._args.seed)
         model, tokenizer = load(self._options.model)
-        return with_lora(
-            model, tokenizer, self._options.lora_rank
-        ) if self._options.lora else model, tokenizer
+        if self._options.lora:
+            model = with_lora(model, tokenizer, self._options.lora_rank)
+        return model, tokenizer
 
     def _callbacks(self) -> list[TrainerCallback]:
         return [
