@@ -32,8 +32,10 @@ def keep_tied_tokens_in_one_shard(trainer: Trainer) -> None:
     model, accelerator = trainer.model, trainer.accelerator
     if not getattr(accelerator, "is_fsdp2", False):
         return
-    if set(model.get_input_embeddings().parameters()).isdisjoint(model.get_output_embeddings().parameters()):
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if set(embeddings.parameters()).isdisjoint(head.parameters()):
         return
+    _own_parameter_dicts(head)
     prepare = accelerator.prepare
 
     def prepare_without_seeing_them(*args: Any, **kwargs: Any) -> Any:
@@ -41,3 +43,11 @@ def keep_tied_tokens_in_one_shard(trainer: Trainer) -> None:
             return prepare(*args, **kwargs)
 
     accelerator.prepare = prepare_without_seeing_them
+
+
+def _own_parameter_dicts(layer: torch.nn.Module) -> None:
+    """Keep the parameters tied, but not their container: torch cannot load a checkpoint into a shared one."""
+    for module in list(layer.modules()):
+        for name, child in list(module.named_children()):
+            if isinstance(child, torch.nn.ParameterDict):
+                setattr(module, name, torch.nn.ParameterDict(dict(child.items())))
