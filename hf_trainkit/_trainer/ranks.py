@@ -1,6 +1,8 @@
 """Agreeing across processes. Every rank must make the same calls in the same order, or they hang."""
 
+import atexit
 import os
+import time
 from typing import Any, TypeVar
 
 import torch
@@ -41,3 +43,14 @@ def raise_on_every_rank(error: BaseException | None) -> None:
     errors = from_every_rank(error)
     if first := error or next(filter(None, errors), None):
         raise first
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Hand Gloo's threads the GIL, which they need to free the last collective's tensors.
+
+    One that is still waiting for it when Python shuts down aborts the process (pytorch/pytorch#190489),
+    even after `destroy_process_group`. torch offers no way to wait for them.
+    """
+    if "RANK" in os.environ:
+        time.sleep(0.1)
