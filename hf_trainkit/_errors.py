@@ -1,0 +1,8 @@
+"""The error that blames the user's input, as opposed to a fault in this package or in a library."""
+
+
+class InputError(ValueError):
+    """A file, a flag or an argument cannot be used. The text names the cause and the fix.
+
+    The command prints it as one message. Any other exception keeps its traceback.
+    """
