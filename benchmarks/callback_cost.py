@@ -107,7 +107,7 @@ def measure(title, parts, target, **arguments):
         for account, callback in callbacks.items():
             for event in EVENTS:
                 patches.enter_context(watch.timing(callback, event, account))
-        patches.enter_context(watch.timing(Monitor, "_see_batch", "health"))
+        patches.enter_context(watch.timing(Monitor, "see_batch", "health"))
         patches.enter_context(watch.timing(GuardedCollator, "__call__", "guard"))
         patches.enter_context(watch.timing(type(collator), "__call__", "training"))
         quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}

@@ -19,11 +19,11 @@ import torch
 from datasets import Dataset
 from transformers import BertConfig, BertForSequenceClassification
 
-from hf_trainkit._length.collator import GuardedCollator, Ledger
+from hf_trainkit._length.collator import BatchNotes, GuardedCollator
 from hf_trainkit._length.faults import Kind
-from hf_trainkit._length.layout import Layout
 from hf_trainkit._length.rules import read_rules
 from hf_trainkit._length.scan import scan_dataset
+from hf_trainkit._length.special_tokens import SpecialTokens
 from hf_trainkit._length.truncate import Truncator
 
 CPU = torch.device("cpu")
@@ -100,10 +100,10 @@ def report_batch_cost(model, rules):
         optimizer.zero_grad()
 
     step_seconds = best_seconds(step)
-    for mode, truncator in (("raise", None), ("truncate", Truncator(rules, Layout()))):
-        ledger = Ledger(0)
-        collate = GuardedCollator(lambda _: batch, rules, truncator, "train", ledger)
-        cost = best_seconds(lambda c=collate, notes=ledger: (c(rows), notes.faults()), 200)
+    for mode, truncator in (("raise", None), ("truncate", Truncator(rules, SpecialTokens()))):
+        notes = BatchNotes(0)
+        collate = GuardedCollator(lambda _: batch, rules, truncator, "train", notes)
+        cost = best_seconds(lambda c=collate, notes=notes: (c(rows), notes.faults()), 200)
         print(
             f"per batch, {mode}: {cost * 1e6:.0f} µs, {cost / step_seconds:.2%} of a BERT-Tiny step (32 x 64)"
         )

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_trainkit._chats.errors import ChatFormatError
     from hf_trainkit._chats.read import read_chats
-    from hf_trainkit._curves.plot import plot_curves
     from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
     from hf_trainkit._curves.train_metrics import TrainMetricsCallback
     from hf_trainkit._curves.wandb import CombinedWandbCallback
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from hf_trainkit._length.callback import SequenceLengthGuardCallback
     from hf_trainkit._length.errors import SequenceLengthError
     from hf_trainkit._length.limit import LengthLimit, length_limit
+    from hf_trainkit._report.plot import plot_curves
 
 __version__ = "0.1.0"
 
@@ -64,7 +64,7 @@ _HOMES = {
     "diagnose": "_health.diagnose",
     "encode_dialogues": "_dialogue.encode",
     "length_limit": "_length.limit",
-    "plot_curves": "_curves.plot",
+    "plot_curves": "_report.plot",
     "read_chats": "_chats.read",
     "setup_dialogue": "_dialogue.setup",
 }

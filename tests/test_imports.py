@@ -1,4 +1,5 @@
 import ast
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,16 @@ import hf_trainkit
 from tests.support.processes import run_python
 
 PACKAGE = Path(hf_trainkit.__file__).parent
-BASE = {"_log", "_text", "_files"}
-GROUND = {"_history", "_trainer"}
-FEATURES = {"_chats", "_curves", "_dialogue", "_health", "_length"}
-DOORS = {"_dialogue": {"_length.limit", "_curves.text"}, "_health": {"_curves.text"}}
+BASE = {"_errors", "_files", "_log", "_text"}
+# Each part may import the parts of the lines above its own, and the modules that DOORS lists for it.
+FLOORS = [
+    {"_history", "_trainer"},
+    {"_data", "_sinks"},
+    {"_chats", "_curves", "_dialogue", "_health", "_length", "_report"},
+    {"_cli"},
+]
+DOORS = {"_dialogue": {"_length.limit"}}
+PARTS = set().union(*FLOORS)
 HEAVY = {"accelerate", "datasets", "evaluate", "matplotlib", "tensorboard", "torch", "transformers", "wandb"}
 
 
@@ -24,9 +31,10 @@ def own_imports(file):
         yield from (name.removeprefix("hf_trainkit.") for name in names if name.startswith("hf_trainkit."))
 
 
-@pytest.mark.parametrize("part", sorted(GROUND | FEATURES))
+@pytest.mark.parametrize("part", sorted(PARTS - {"_cli"}))
 def test_imports_run_one_way(part):
-    allowed = {part} | BASE | (GROUND if part in FEATURES else set()) | DOORS.get(part, set())
+    below = takewhile(lambda floor: part not in floor, FLOORS)
+    allowed = BASE.union({part}, DOORS.get(part, ()), *below)
     files = list((PACKAGE / part).rglob("*.py"))
     assert files
     for file in files:
@@ -35,7 +43,7 @@ def test_imports_run_one_way(part):
 
 
 def test_every_folder_has_a_place_in_the_order():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == GROUND | FEATURES | {"_cli"}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == PARTS
 
 
 @pytest.mark.parametrize(

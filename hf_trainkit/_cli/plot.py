@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str]) -> int:
     options = build_parser().parse_args(argv)
-    from hf_trainkit._curves.plot import picture_format, plot_curves, save_figure
+    from hf_trainkit._report.plot import picture_format, plot_curves, save_figure
 
     picture_format(options.output)
     figure = plot_curves(options.runs, metrics=options.metrics, smooth=options.smooth, tail=options.tail)

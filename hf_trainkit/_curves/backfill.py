@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hf_trainkit._curves.event_files import WRITE_ERRORS, names_in
-from hf_trainkit._curves.event_run import EventRun
-from hf_trainkit._curves.folders import folder_name
+from hf_trainkit._errors import InputError
+from hf_trainkit._history.history import History
 from hf_trainkit._history.points import CURVE, Point
 from hf_trainkit._history.run import Run
-from hf_trainkit._history.timeline import Timeline
+from hf_trainkit._sinks.event_files import WRITE_ERRORS, names_in
+from hf_trainkit._sinks.folders import folder_name
+from hf_trainkit._sinks.tensorboard import TensorBoardSink
 from hf_trainkit._trainer.stored import STATE_KEY
 
 
@@ -24,31 +25,31 @@ class Backfilled(NamedTuple):
 
 def backfill(run: Run, log_dir: str | None = None) -> Backfilled:
     """Add what is missing to the folder that holds this run's curves, or else start a new one."""
-    timeline = Timeline()
-    timeline.restored_step = run.best_step
-    points = [point for point in timeline.replay(run.history) if point.is_drawable]
+    points = [
+        point for point in History(restored_step=run.best_step).replay(run.history) if point.is_drawable
+    ]
     curves = [point for point in points if point.group == CURVE and isinstance(point.value, float)]
     if not curves:
-        raise ValueError(
+        raise InputError(
             f"{run.state_file} has no loss or metric to draw. Was the run shorter than logging_steps?"
         )
     root = os.path.expanduser(log_dir) if log_dir else str(run.output_dir / "runs")
     name = folder_name(run.name) if log_dir else "backfill"
     try:
-        events = _earlier_curves(run, root, name, curves) or EventRun(
+        events = _earlier_curves(run, root, name, curves) or TensorBoardSink(
             root, name, run_id=_id_from_history(run)
         )
         has_written = events.catch_up(points, None)
         events.close()
     except WRITE_ERRORS as error:
-        raise OSError(f"Cannot write to {root} ({error}). Pass a writable folder as --log_dir.") from error
+        raise InputError(f"Cannot write to {root} ({error}). Pass a writable folder as --log_dir.") from error
     splits = list(dict.fromkeys(point.split for point in curves))
     return Backfilled(root, os.path.normpath(events.folder), splits, has_written)
 
 
-def _earlier_curves(run: Run, root: str, name: str, curves: list[Point]) -> EventRun | None:
+def _earlier_curves(run: Run, root: str, name: str, curves: list[Point]) -> TensorBoardSink | None:
     for folder, run_id in _places_to_look(run, root, name):
-        events = EventRun(root, folder)
+        events = TensorBoardSink(root, folder)
         events.continue_in(folder, run_id)
         if events.has_folder and not events.contradicts(curves):
             return events

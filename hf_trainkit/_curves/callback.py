@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from hf_trainkit._history.history import History
 from hf_trainkit._history.points import Point, as_number, is_closing_summary
-from hf_trainkit._history.timeline import Timeline
-from hf_trainkit._log import get_logger
-
-logger = get_logger(__name__)
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.subscriber import Subscriber
+from hf_trainkit._trainer.warn_once import WarnOnce
 
 
 class Start(Enum):
@@ -23,18 +23,19 @@ class Start(Enum):
     RETRY = auto()  # auto_find_batch_size starts over
 
 
-class CurveCallback(TrainerCallback):
+class CurveCallback(Subscriber):
     """Hands a run's points to `_open` and `_draw`, on the main process only."""
 
     def __init__(self) -> None:
         self._state: TrainerState | None = None
         self._training = False
         self._batch_size = 0  # kept here, as version 4 changes the failed attempt's state before it retries
-        self._timeline = Timeline()
-        self._skipped_keys: set[str] = set()
-        self._has_warned = False
+        self._history = History()
+        self._warn = WarnOnce(__name__)
 
-    def _open(self, start: Start, args: TrainingArguments, state: TrainerState, model: Any) -> None:
+    def _open(
+        self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
+    ) -> None:
         raise NotImplementedError
 
     def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
@@ -45,23 +46,22 @@ class CurveCallback(TrainerCallback):
         raise NotImplementedError
 
     def on_init_end(self, *events: Any, **kwargs: Any) -> None:
-        self._state, self._training = None, False
+        super().on_init_end()
+        self._training = False  # An earlier Trainer's run may have ended in an error.
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self._find_trainer()
         if state.is_world_process_zero:
-            self._follow(args, state, kwargs.get("model"))
-            self._training, self._batch_size = True, state.train_batch_size
+            self._follow(args, state)
+            self._training, self._batch_size = True, state.train_batch_size or 0
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        # Gives each evaluation a training point. Every rank must: Trainer gathers the loss to log it.
-        if control.should_evaluate:
-            control.should_log = True
-
-    on_epoch_end = on_step_end
+    def _before_logging(self, trainer: Trainer) -> None:
+        # Gives each evaluation a training point. All ranks must ask alike, since Trainer gathers the loss to
+        # log it, and until now a callback's own log on one rank would have taken the request back.
+        if trainer.control.should_evaluate:
+            trainer.control.should_log = True
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -72,7 +72,7 @@ class CurveCallback(TrainerCallback):
             # PrinterCallback removes total_flos, by which the closing summary is known, from the logs.
             if is_closing_summary(last) and "train_runtime" in logs:
                 logs = {**last, **logs}
-        self._record(logs, args, state, kwargs.get("model"))
+        self._record(logs, args, state)
 
     def on_predict(
         self,
@@ -82,59 +82,61 @@ class CurveCallback(TrainerCallback):
         metrics: Mapping[str, Any],
         **kwargs: Any,
     ) -> None:
-        self._record(metrics, args, state, kwargs.get("model"))
+        self._record(metrics, args, state)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._training = False
         if args.load_best_model_at_end and state.best_model_checkpoint:
-            self._timeline.restored_step = state.best_global_step
+            self._history.restored_step = state.best_global_step
 
-    def _record(
-        self, entry: Mapping[str, Any] | None, args: TrainingArguments, state: TrainerState, model: Any
-    ) -> None:
+    def _record(self, entry: Mapping[str, Any] | None, args: TrainingArguments, state: TrainerState) -> None:
         if entry and state.is_world_process_zero:
             with self._contained():
-                self._follow(args, state, model)
-                self._draw(self._drawable(self._timeline.place(entry, state.global_step)), args, state)
+                self._follow(args, state)
+                self._draw(self._drawable(self._history.add(entry, state.global_step)), args, state)
 
-    def _follow(self, args: TrainingArguments, state: TrainerState, model: Any) -> None:
+    def _follow(self, args: TrainingArguments, state: TrainerState) -> None:
         """Open a run if `state` is new: Trainer makes one for each start of its loop."""
         if state is self._state:
             return
-        start = self._kind_of_start(args, state)
+        trainer = self._find_trainer()
+        # What another Trainer drew with this callback has no bearing on this one's run.
+        is_same_trainer = trainer is None or Hooks.of(trainer).notes.get(self) is self._state
+        start = self._kind_of_start(self._state if is_same_trainer else None, args, state)
         if start is not Start.AFTER_EVALUATION:
-            self._timeline = Timeline()
-        if state.global_step:
-            self._timeline.replay(state.log_history)
-        self._open(start, args, state, model)
+            self._history = History(state.log_history if state.global_step else ())
+        if start in (Start.FRESH, Start.RESUMED):
+            self._warn.forget("failure")
+        self._open(start, args, state, trainer)
         self._state = state
+        if trainer is not None:
+            Hooks.of(trainer).notes[self] = state
 
-    def _kind_of_start(self, args: TrainingArguments, state: TrainerState) -> Start:
-        before = self._state
+    def _kind_of_start(
+        self, before: TrainerState | None, args: TrainingArguments, state: TrainerState
+    ) -> Start:
         if state.global_step:
             return Start.RESUMED
         if before is None or not state.max_steps:
             return Start.FRESH
         if not before.max_steps:
             return Start.FRESH if state.is_hyper_param_search else Start.AFTER_EVALUATION
-        if self._training and args.auto_find_batch_size and state.train_batch_size < self._batch_size:
+        if self._training and args.auto_find_batch_size and (state.train_batch_size or 0) < self._batch_size:
             return Start.RETRY
         return Start.FRESH
 
-    def _history(self, state: TrainerState) -> list[Point]:
-        return self._drawable(Timeline().replay(state.log_history))
+    def _points_so_far(self, state: TrainerState) -> list[Point]:
+        return self._drawable(History().replay(state.log_history))
 
     def _drawable(self, points: list[Point]) -> list[Point]:
         for point in points:
-            if not point.is_drawable and point.metric not in self._skipped_keys:
-                self._skipped_keys.add(point.metric)
-                logger.warning(
-                    "%s skips %r, a %s. Log one number or a string for each key.",
-                    type(self).__name__,
-                    point.metric,
-                    type(point.value).__name__,
+            if not point.is_drawable:
+                self._warn(
+                    f"{type(self).__name__} skips {point.metric!r}, a {type(point.value).__name__}. "
+                    "Log one number or a string for each key.",
+                    about=f"key {point.metric}",
                 )
         return [point for point in points if point.is_drawable]
 
@@ -143,10 +145,7 @@ class CurveCallback(TrainerCallback):
         try:
             yield
         except Exception as error:
-            warning = self._on_failure(error)
-            if not self._has_warned:
-                logger.warning("%s", warning)
-            self._has_warned = True
+            self._warn(self._on_failure(error), about="failure")
 
 
 def _make_numbers_plain(entry: dict[str, Any]) -> None:

@@ -4,27 +4,27 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from hf_trainkit._curves.callback import CurveCallback, Start
-from hf_trainkit._curves.event_files import WRITE_ERRORS
-from hf_trainkit._curves.event_run import EventRun
-from hf_trainkit._curves.folders import dated_name, folder_name
-from hf_trainkit._curves.settings import public_settings
 from hf_trainkit._history.points import TRAIN, Point
 from hf_trainkit._log import get_logger
-from hf_trainkit._trainer.calling import calling_trainer, running_argument
+from hf_trainkit._sinks.event_files import WRITE_ERRORS
+from hf_trainkit._sinks.folders import dated_name, folder_name
+from hf_trainkit._sinks.settings import public_settings
+from hf_trainkit._sinks.tensorboard import TensorBoardSink
+from hf_trainkit._sinks.text import OwnsTensorBoard
+from hf_trainkit._trainer.run import trial_number
 from hf_trainkit._trainer.stored import stored_state
 from hf_trainkit._trainer.versions import chosen_logging_dir
 
 logger = get_logger(__name__)
 
 
-class CombinedTensorBoardCallback(CurveCallback):
+class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
     """Draw training and validation on the same TensorBoard chart.
 
     Each split has its own writer (`<log_dir>/train`, `/eval`, `/eval_<name>`, `/test`), and all
@@ -52,7 +52,7 @@ class CombinedTensorBoardCallback(CurveCallback):
             )
         self.log_dir = os.path.expanduser(log_dir) if log_dir else None
         self.tb_writers = dict(tb_writers or {})
-        self._run = EventRun("", "")
+        self._run = TensorBoardSink("", "")
         self._announced_root: str | None = None
         self._is_behind = False
 
@@ -72,7 +72,7 @@ class CombinedTensorBoardCallback(CurveCallback):
     ) -> None:
         if self._is_behind:
             with self._contained():
-                self._run.catch_up(self._history(state), state.global_step)
+                self._run.catch_up(self._points_so_far(state), state.global_step)
                 self._is_behind = False
 
     def on_train_end(
@@ -80,59 +80,60 @@ class CombinedTensorBoardCallback(CurveCallback):
     ) -> None:
         super().on_train_end(args, state, control, **kwargs)
         self.on_save(args, state, control)
-        with self._contained():
-            self._run.close()
+        self._run.close()
 
-    def _write_text(self, args: TrainingArguments, state: TrainerState, tag: str, text: str) -> None:
-        with self._contained():
-            self._follow(args, state, getattr(calling_trainer(self), "model", None))
-            self._run.write_text(tag, text, state.global_step)
+    def _tensorboard(self, trainer: Trainer) -> TensorBoardSink:
+        self._follow(trainer.args, trainer.state)
+        return self._run
 
-    def _open(self, start: Start, args: TrainingArguments, state: TrainerState, model: Any) -> None:
+    def _open(
+        self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
+    ) -> None:
         stored = stored_state(state, "tensorboard")
         if start in (Start.FRESH, Start.RESUMED):
-            with suppress(*WRITE_ERRORS):
-                self._run.close()
-            self._run = self._new_run(args, state)
-            self._is_behind = self._has_warned = False
+            self._run = self._new_run(args, state, trainer)
+            self._is_behind = False
         if start is Start.RESUMED and stored:
             self._run.continue_in(stored["folder"], stored["id"])
         if start in (Start.RESUMED, Start.RETRY):
-            self._run.catch_up(self._history(state), state.global_step)
+            self._run.catch_up(self._points_so_far(state), state.global_step)
         if state.max_steps:
-            for tag, values in public_settings(args, model).items():
+            for tag, values in public_settings(args, trainer and trainer.model).items():
                 self._run.write_text(tag, json.dumps(values, indent=2), state.global_step)
         self._note_folder(state)
 
     def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
         if self._training and self._is_behind:
             return
-        self._run.write(points)
+        self._run.write_points(points)
         self._note_folder(state)
         if not self._training:
             self._run.close()
 
     def _on_failure(self, error: Exception) -> str:
         self._is_behind = True
-        with suppress(Exception):
-            self._run.close()
+        self._run.close()
         return (
             f"CombinedTensorBoardCallback cannot write to {self._run.folder} ({error}). The run goes on. "
             "The curves are filled in at the next checkpoint or at the end if the folder is writable "
             "by then, and otherwise by `hf-trainkit backfill`."
         )
 
-    def _new_run(self, args: TrainingArguments, state: TrainerState) -> EventRun:
+    def _new_run(
+        self, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
+    ) -> TensorBoardSink:
         root = self.log_dir or self._folder_of_writers() or chosen_logging_dir(args)
         name = "" if root else dated_name()
         if state.is_hyper_param_search:
-            name = os.path.join(name, folder_name(self._trial_name(state)))
+            number = None if trainer is None else trial_number(trainer)
+            trial = state.trial_name or ("trial" if number is None else f"trial-{number}")
+            name = os.path.join(name, folder_name(trial))
         if self.tb_writers and self._state and self._state.global_step > state.global_step == 0:
             logger.warning(
                 "This run is drawn over the last one, because both use the same tb_writers. "
                 "Pass log_dir instead to get a folder for each."
             )
-        return EventRun(root or os.path.join(args.output_dir, "runs"), name, self.tb_writers)
+        return TensorBoardSink(root or os.path.join(str(args.output_dir), "runs"), name, self.tb_writers)
 
     def _folder_of_writers(self) -> str | None:
         """Splits without a writer go beside the caller's, if those are laid out as ours are."""
@@ -140,11 +141,6 @@ class CombinedTensorBoardCallback(CurveCallback):
             return None
         parent, name = os.path.split(str(self.tb_writers[TRAIN].get_logdir()).rstrip("/\\"))
         return (parent or os.curdir) if name == TRAIN else None
-
-    def _trial_name(self, state: TrainerState) -> str:
-        trainer = calling_trainer(self)
-        number = getattr(trainer and running_argument(trainer, "train", "trial"), "number", None)
-        return state.trial_name or ("trial" if number is None else f"trial-{number}")
 
     def _note_folder(self, state: TrainerState) -> None:
         if not self._run.has_folder:

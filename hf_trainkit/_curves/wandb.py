@@ -1,27 +1,28 @@
 """Train and eval curves on one W&B panel."""
 
+import math
 import os
 from functools import partial
 from typing import Any
 
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import WandbCallback
 
 from hf_trainkit._curves.callback import CurveCallback, Start
-from hf_trainkit._curves.overlays import MAX_PANELS, Overlays
-from hf_trainkit._curves.settings import public_settings
-from hf_trainkit._history.points import CURVE, SUMMARY, TRAIN, Point
+from hf_trainkit._data.randomness import preserved_random_state
+from hf_trainkit._history.points import CURVE, Point
+from hf_trainkit._history.series import Series
 from hf_trainkit._log import get_logger
-from hf_trainkit._trainer.calling import fellow_callback
-from hf_trainkit._trainer.randomness import preserved_random_state
+from hf_trainkit._sinks.settings import public_settings
+from hf_trainkit._sinks.wandb import WandbSink, active_run
 from hf_trainkit._trainer.stored import stored_state
+from hf_trainkit._trainer.subscriber import callbacks_of
 
 logger = get_logger(__name__)
 
-# The axis that report_to="wandb" uses. Passing `step=` instead would make W&B drop points.
-STEP_KEY = "train/global_step"
 # A panel is a new table and a new artifact each time, so a run gets only so many.
 REDRAWS_PER_RUN = 20
+MAX_PANELS = 30
 
 # Like transformers, this leaves its run open for later evaluations, so the next Trainer may meet it.
 _runs_started_here: set[str] = set()
@@ -36,12 +37,15 @@ class CombinedWandbCallback(CurveCallback):
 
     def __init__(self) -> None:
         super().__init__()
-        self._overlays = Overlays()
+        self._has_changed: dict[str, bool] = {}  # for each metric that has a panel
+        self._sink: WandbSink | None = None
         self._run_id: str | None = None
         self._logs_values = False
-        self._keys_with_axis: set[str] = set()
         self._redrawn_in_part = -1
         self._is_due = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sink": None}
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -58,21 +62,23 @@ class CombinedWandbCallback(CurveCallback):
         if state.is_world_process_zero:
             with self._contained():
                 self._redraw(args, state)
-            if self._overlays.is_full:
-                logger.warning("Only the first %d metrics got a combined W&B panel.", MAX_PANELS)
 
-    def _open(self, start: Start, args: TrainingArguments, state: TrainerState, model: Any) -> None:
+    def _open(
+        self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
+    ) -> None:
         stored = stored_state(state, "wandb")
-        self._logs_values = fellow_callback(self, WandbCallback) is None
-        self._redrawn_in_part, self._is_due, self._has_warned = -1, False, False
+        self._logs_values = not (
+            trainer and any(isinstance(each, WandbCallback) for each in callbacks_of(trainer))
+        )
+        self._redrawn_in_part, self._is_due = -1, False
         if start is not Start.AFTER_EVALUATION:
-            self._overlays = Overlays()
+            self._has_changed = {}
         if start is Start.RESUMED:
-            self._overlays.add(self._history(state))
+            self._note_changes(self._points_so_far(state))
         same_run = stored.get("id") if start in (Start.FRESH, Start.RESUMED) else self._run_id
         with preserved_random_state(args.device):
-            run = self._join_or_start(same_run, args, state, model)
-        self._run_id, self._keys_with_axis = run.id, set()
+            run = self._join_or_start(same_run, args, state, trainer and trainer.model)
+        self._run_id, self._sink = run.id, None
         if run.id in _runs_started_here:
             stored["id"] = run.id
 
@@ -104,19 +110,18 @@ class CombinedWandbCallback(CurveCallback):
         _runs_started_here.add(run.id)
         return run
 
-    def _active_run(self) -> Any:
-        import wandb
-
-        if wandb.run is not None and wandb.run.id == self._run_id:
-            return wandb.run
+    def _open_sink(self) -> WandbSink | None:
+        if (run := active_run()) is not None and run.id == self._run_id:
+            self._sink = self._sink or WandbSink(run)
+            return self._sink
         if self._training:
             raise RuntimeError("its run was finished")
         return None
 
     def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
-        self._overlays.add(points)
-        if self._logs_values and (run := self._active_run()):
-            self._log_values(run, points)
+        self._note_changes(points)
+        if self._logs_values and (sink := self._open_sink()):
+            sink.write_points(points)
         if not self._training:
             self._redraw(args, state)
         # Waiting for an evaluation gives the panel both of its lines.
@@ -125,40 +130,25 @@ class CombinedWandbCallback(CurveCallback):
             self._is_due |= part > self._redrawn_in_part
             self._redrawn_in_part = part
 
-    def _log_values(self, run: Any, points: list[Point]) -> None:
-        rows: dict[int, dict[str, Any]] = {}
+    def _note_changes(self, points: list[Point]) -> None:
         for point in points:
-            key = f"{point.split}/{point.metric}"
-            if point.group == SUMMARY:
-                run.summary[point.metric if point.split == TRAIN else f"final/{key}"] = point.value
+            if point.group != CURVE or not isinstance(point.value, float) or not math.isfinite(point.value):
                 continue
-            if key not in self._keys_with_axis:
-                self._keys_with_axis.add(key)
-                run.define_metric(key, step_metric=STEP_KEY)
-            rows.setdefault(point.step, {})[key] = point.value
-        for step, row in sorted(rows.items()):
-            run.log(row | {STEP_KEY: step})
+            if point.metric in self._has_changed or len(self._has_changed) < MAX_PANELS:
+                self._has_changed[point.metric] = True
+            else:
+                self._warn(f"Only the first {MAX_PANELS} metrics get a combined W&B panel.")
 
     def _redraw(self, args: TrainingArguments, state: TrainerState) -> None:
         self._is_due = False
+        panels: dict[str, list[Series]] = {}
+        for line in self._history:
+            if self._has_changed.get(line.metric):
+                panels.setdefault(line.metric, []).append(line)
         with preserved_random_state(args.device):
-            if (run := self._active_run()) and (panels := self._panels()):
-                run.log(panels | {STEP_KEY: state.global_step})
-
-    def _panels(self) -> dict[str, Any]:
-        import wandb
-
-        return {
-            f"{CURVE}/{metric}": wandb.plot.line_series(
-                xs=[[step for step, _ in curve] for curve in curves.values()],
-                ys=[[value for _, value in curve] for curve in curves.values()],
-                keys=list(curves),
-                title=metric,
-                xname="step",
-                split_table=True,
-            )
-            for metric, curves in self._overlays.take_changed()
-        }
+            if (sink := self._open_sink()) and panels:
+                self._has_changed = dict.fromkeys(self._has_changed, False)
+                sink.write_panels(panels, state.global_step)
 
     def _on_failure(self, error: Exception) -> str:
         return f"CombinedWandbCallback cannot log to W&B ({error}). The run goes on."

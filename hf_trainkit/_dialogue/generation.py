@@ -9,8 +9,10 @@ import torch
 from jinja2 import TemplateError
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._length.limit import length_limit
-from hf_trainkit._trainer.randomness import preserved_random_state
+from hf_trainkit._trainer.generating import with_attention_masks
+from hf_trainkit._trainer.model import eval_mode
 
 Message = dict[str, str]
 
@@ -90,7 +92,7 @@ class Replier:
         pad = min(self._stops)
         rows = [[pad] * (width - len(prompt.ids)) + prompt.ids for prompt in prompts]
         mask = [[0] * (width - len(prompt.ids)) + [1] * len(prompt.ids) for prompt in prompts]
-        with _eval_mode(self._model), _seeded(device, seed):
+        with eval_mode(self._model), with_attention_masks(self._model), _seeded(device, seed):
             output = self._model.generate(
                 input_ids=torch.tensor(rows, device=device),
                 attention_mask=torch.tensor(mask, device=device),
@@ -193,18 +195,6 @@ class _Streamer:
         if piece := text[self._sent :]:
             self._sent = len(text)
             self._on_text(piece)
-
-
-@contextmanager
-def _eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    was_training = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(was_training[model])  # transformers swaps its Hub kernels here, by mode
-        for module, training in was_training.items():
-            module.training = training
 
 
 @contextmanager

@@ -1,18 +1,22 @@
 """Hearing what the bot says while it trains."""
 
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from transformers import Trainer, TrainerState, TrainingArguments
+from transformers import Trainer
 
-from hf_trainkit._curves.text import write_text, write_wandb_table
-from hf_trainkit._dialogue.generation import Message, Prompt, Replier, Reply
+from hf_trainkit._data.untouched import untouched_model
+from hf_trainkit._dialogue.generation import Message, Replier, Reply
 from hf_trainkit._log import get_logger
+from hf_trainkit._sinks.text import tensorboard_for_text
+from hf_trainkit._sinks.wandb import WandbSink, active_run, uploads_event_files
 from hf_trainkit._text import printable
-from hf_trainkit._trainer.after_evaluation import AfterEvaluationCallback
 from hf_trainkit._trainer.generating import needs_every_rank, ready_to_generate
-from hf_trainkit._trainer.ranks import is_main_process
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.ranks import attempt_together
+from hf_trainkit._trainer.run import is_new_evaluation
+from hf_trainkit._trainer.subscriber import Subscriber
+from hf_trainkit._trainer.warn_once import WarnOnce
 
 logger = get_logger(__name__)
 
@@ -26,11 +30,11 @@ DEFAULT_PROMPTS = (
 _BATCH = 8
 
 
-class SampleRepliesCallback(AfterEvaluationCallback):
+class SampleRepliesCallback(Subscriber):
     """At each evaluation, show replies to fixed prompts and how many of them stopped by themselves.
 
-    They go to the console and to TensorBoard. The same seed is used each time, so a reply changes only
-    because the model did, and training's random state is untouched.
+    They go to the console and to TensorBoard, in a folder that `push_to_hub` leaves out. The same seed is
+    used each time, so a reply changes only because the model did, and training's random state is untouched.
 
     Args:
         prompts: Each a user's message, or a conversation as a list of role/content turns.
@@ -53,49 +57,70 @@ class SampleRepliesCallback(AfterEvaluationCallback):
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
         self.max_new_tokens, self.to_wandb = max_new_tokens, to_wandb
-        self._has_warned = False
+        self._warn = WarnOnce(__name__)
 
-    def _after_evaluation(self, trainer: Trainer) -> None:
-        if (replies := self._sample(trainer)) and trainer.is_world_process_zero():
-            self._show(replies, trainer.args, trainer.state)
+    def on_evaluate(self, *events: Any, **kwargs: Any) -> None:
+        trainer = self._find_trainer()
+        if trainer is None:
+            self._warn("SampleRepliesCallback cannot reach its Trainer. Pass it in Trainer(callbacks=...).")
+        elif is_new_evaluation(trainer, Hooks.of(trainer).notes.setdefault(self, {})):
+            replies = self._sample(trainer)
+            if replies and trainer.is_world_process_zero():
+                self._show(replies, trainer)
 
     def _sample(self, trainer: Trainer) -> list[Reply]:
         """Call it on every rank. The main one gets the replies, or none after a warning."""
-        together = needs_every_rank(trainer)
-        if not (together or trainer.is_world_process_zero()):
+        replies: list[Reply] | Exception = []
+        if needs_every_rank(trainer):
+            replies = attempt_together(lambda: self._generate(trainer), trainer.args)
+        elif trainer.is_world_process_zero():
+            try:
+                replies = self._generate(trainer)
+            except Exception as error:
+                replies = error
+        if isinstance(replies, Exception):
+            self._warn(
+                f"SampleRepliesCallback shows no replies, and the run goes on: {replies}", about="replies"
+            )
             return []
-        try:
-            replier = Replier(trainer.model, _tokenizer_of(trainer), self.max_new_tokens)
-            prompts = [replier.prompt(messages) for messages in self.prompts]
-        except Exception as error:  # The same on every rank, and before any collective.
-            self._warn(str(error))
-            return []
-        try:
-            return _generate(trainer, replier, prompts)
-        except Exception as error:
-            if together:
-                raise  # The other ranks are waiting for this one inside a forward pass.
-            self._warn(f"Generating failed ({error!r}).")
-            return []
+        return replies
 
-    def _show(self, replies: list[Reply], args: TrainingArguments, state: TrainerState) -> None:
-        stopped = sum(reply.stopped for reply in replies)
+    def _generate(self, trainer: Trainer) -> list[Reply]:
+        replier = Replier(trainer.model, _tokenizer_of(trainer), self.max_new_tokens)
+        prompts = [replier.prompt(messages) for messages in self.prompts]
+        with untouched_model(trainer), ready_to_generate(trainer) as options:
+            batches = (prompts[first : first + _BATCH] for first in range(0, len(prompts), _BATCH))
+            return [reply for batch in batches for reply in replier.reply(batch, seed=0, **options)]
+
+    def _show(self, replies: list[Reply], trainer: Trainer) -> None:
+        step, stopped = trainer.state.global_step, sum(reply.stopped for reply in replies)
         share = f"{stopped} of {len(replies)} stopped by themselves ({stopped / len(replies):.0%})"
-        summary = f"Sample replies at step {state.global_step}: {share}."
+        summary = f"Sample replies at step {step}: {share}."
         whole = f"{summary}\n{self._transcript(replies)}"
         withheld = f"{summary} Their text is left out here, because W&B would upload it (see to_wandb)."
-        wandb = sys.modules.get("wandb")
-        uploads_console = not self.to_wandb and getattr(wandb, "run", None) is not None
-        # As after wandb.init(sync_tensorboard=True).
-        uploads_events = uploads_console and bool(getattr(wandb, "patched", {}).get("tensorboard"))
-        logger.info("%s", withheld if uploads_console else whole)
-        write_text(self, args, state, TAG, withheld if uploads_events else whole)
+        shareable = whole if self.to_wandb else withheld
+        logger.info("%s", whole if active_run() is None else shareable)
+        try:
+            with tensorboard_for_text(trainer, is_private=True) as sink:
+                sink.write_text(TAG, shareable if uploads_event_files() else whole, step)
+        except Exception as error:
+            self._warn(f"Cannot write the replies to TensorBoard ({error}). The run goes on.", about="text")
         if self.to_wandb:
-            rows = [
-                (state.global_step, messages[-1]["content"], *reply)
-                for messages, reply in zip(self.prompts, replies, strict=True)
-            ]
-            write_wandb_table(state, TAG, ("step", "prompt", "reply", "stopped"), rows)
+            self._send_to_wandb(replies, step)
+
+    def _send_to_wandb(self, replies: list[Reply], step: int) -> None:
+        if (run := active_run()) is None:
+            self._warn(
+                'There is no W&B run for the replies. Add CombinedWandbCallback() or report_to="wandb".'
+            )
+            return
+        rows = [
+            (step, turns[-1]["content"], *reply) for turns, reply in zip(self.prompts, replies, strict=True)
+        ]
+        try:
+            WandbSink(run).write_table(TAG, ("step", "prompt", "reply", "stopped"), rows, step)
+        except Exception as error:
+            self._warn(f"Cannot write the replies to W&B ({error}). The run goes on.", about="wandb")
 
     def _transcript(self, replies: list[Reply]) -> str:
         lines = []
@@ -103,17 +128,6 @@ class SampleRepliesCallback(AfterEvaluationCallback):
             ending = "" if reply.stopped else " [did not stop]"
             lines += [f"  you> {messages[-1]['content']}", f"  bot> {reply.text}{ending}"]
         return "\n".join(printable(line).replace("\n", "\n       ") for line in lines)
-
-    def _warn(self, reason: str) -> None:
-        if not self._has_warned and is_main_process():
-            logger.warning("SampleRepliesCallback shows no replies, and the run goes on. %s", reason)
-        self._has_warned = True
-
-
-def _generate(trainer: Trainer, replier: Replier, prompts: list[Prompt]) -> list[Reply]:
-    with ready_to_generate(trainer) as options:
-        batches = (prompts[first : first + _BATCH] for first in range(0, len(prompts), _BATCH))
-        return [reply for batch in batches for reply in replier.reply(batch, seed=0, **options)]
 
 
 def _tokenizer_of(trainer: Trainer) -> Any:

@@ -1,22 +1,23 @@
 """The callback that says what is wrong with a run while the run is young."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+import torch
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
-from hf_trainkit._curves.text import write_text
 from hf_trainkit._health import stall
 from hf_trainkit._health.finding import CODES, NON_FINITE, Finding
-from hf_trainkit._health.ledger import Ledger
+from hf_trainkit._health.findings import RunFindings
 from hf_trainkit._health.monitor import Monitor
 from hf_trainkit._health.probes.base import LiveRun
 from hf_trainkit._log import get_logger
-from hf_trainkit._trainer.calling import calling_trainer
+from hf_trainkit._sinks.text import tensorboard_for_text
 from hf_trainkit._trainer.ranks import on_any_rank
-from hf_trainkit._trainer.watching import call_last, stop_watching
+from hf_trainkit._trainer.run import generates_while_training
+from hf_trainkit._trainer.subscriber import Batch, Subscriber, call_last
 
 logger = get_logger(__name__)
 
@@ -26,10 +27,13 @@ _SCAN_EVERY = 50  # steps, so that NaN is found long before a log that comes eve
 @dataclass
 class _Watch:
     run: LiveRun
-    ledger: Ledger
+    findings: RunFindings
     monitor: Monitor
     watchdog: stall.Watchdog | None
+    in_step: bool = False
     log_is_due: bool = False
+    checked_at: int | None = None
+    saved_at: int | None = None
     weights_broken: bool = False  # on any rank
 
     def beat(self, coming: str) -> None:
@@ -37,11 +41,11 @@ class _Watch:
             self.watchdog.beat(coming)
 
 
-class TrainingHealthCallback(TrainerCallback):
+class TrainingHealthCallback(Subscriber):
     """Names the cause when a run goes wrong: NaN, weights that do not move, a leak, overfitting, a stall.
 
     Each finding is logged once, and written to TensorBoard and to health.json beside the checkpoints.
-    `non-finite` stops the run, and broken weights are never saved as a checkpoint.
+    `non-finite` stops the run, with a checkpoint if the weights are sound and never if they are broken.
 
     Args:
         ignore: Codes not to look for.
@@ -81,18 +85,18 @@ class TrainingHealthCallback(TrainerCallback):
     ) -> None:
         self._close()  # auto_find_batch_size begins again without an end
         self.findings, self.stopped_by = [], None
-        trainer = calling_trainer(self)
+        trainer = self._find_trainer()
         if trainer is None:
             logger.warning("TrainingHealthCallback is off: it must be one of a Trainer's own callbacks.")
             return
         call_last(trainer, self)
         run = LiveRun(trainer)
-        ledger = Ledger(run, self._ignore, self._stop_on | {NON_FINITE})
-        self.findings = ledger.findings
+        findings = RunFindings(run, self._ignore, self._stop_on | {NON_FINITE})
+        self.findings = findings.findings
         watchdog = (
-            stall.Watchdog(run, self._stall_seconds, ledger.tell_now) if ledger.is_open("stall") else None
+            stall.Watchdog(run, self._stall_seconds, findings.tell_now) if findings.is_open("stall") else None
         )
-        self._watch = watch = _Watch(run, ledger, Monitor(run, ledger), watchdog)
+        self._watch = watch = _Watch(run, findings, Monitor(run, findings), watchdog)
         watch.monitor.begin()
         self._settle(watch, control)
 
@@ -102,9 +106,12 @@ class TrainingHealthCallback(TrainerCallback):
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
         if watch := self._watch:
-            watch.run.step, watch.log_is_due = state.global_step + 1, False
+            watch.run.step, watch.in_step, watch.log_is_due = state.global_step + 1, True, False
             watch.beat(stall.STEP if watch.run.age > 1 else stall.FIRST_BATCH)
-            watch.monitor.begin_step()
+
+    def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
+        watch = self._current(trainer.state)
+        return watch.monitor.see_batch if watch and watch.in_step and watch.monitor.wants_batch() else None
 
     def on_pre_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
         if watch := self._watch:
@@ -119,20 +126,28 @@ class TrainingHealthCallback(TrainerCallback):
     ) -> None:
         if not (watch := self._watch):
             return
-        stop_watching(watch.run.trainer)
-        step = state.global_step
+        step, watch.in_step = state.global_step, False
         due = watch.run.probing or step % _SCAN_EVERY == 0 or step >= state.max_steps
-        self._check(watch, control, due=due)
-        watch.log_is_due = control.should_log
+        # Sampling from NaN weights is a crash, and on a GPU the end of the process.
+        self._check(watch, control, due=due or generates_while_training(watch.run.trainer))
         watch.beat(stall.PAUSE if control.should_evaluate or control.should_save else stall.FETCH)
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if watch := self._watch:
+            # This event follows every stop. The run's work is kept, unless the check finds it broken.
+            control.should_save |= bool(watch.findings.stopped_by) and watch.saved_at != state.global_step
             self._check(watch, control)
-            watch.log_is_due = control.should_log
             watch.beat(stall.PAUSE)
+
+    def _before_logging(self, trainer: Trainer) -> None:
+        if watch := self._current(trainer.state):
+            watch.log_is_due = trainer.control.should_log
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        if watch := self._current(state):
+            watch.saved_at = state.global_step
 
     def on_log(
         self,
@@ -163,7 +178,9 @@ class TrainingHealthCallback(TrainerCallback):
     ) -> None:
         if watch := self._current(state):
             watch.monitor.see_evaluation()
-            self._check(watch, control, due=True)
+            if watch.checked_at != state.global_step:
+                watch.monitor.scan_weights()
+            self._settle(watch, control)
             watch.beat(stall.PAUSE)
 
     def on_train_end(
@@ -175,12 +192,21 @@ class TrainingHealthCallback(TrainerCallback):
         watch.monitor.end()
         self._settle(watch, control)
         self._close()
-        watch.ledger.save()
-        summary = watch.ledger.sum_up(watch.weights_broken)
+        watch.findings.save()
+        summary = watch.findings.sum_up(watch.weights_broken)
+        if self.findings:
+            _write_text(watch.run, "health/findings", "\n\n".join([summary, *map(str, self.findings)]))
+            summary += f"\n  See {watch.findings.file}."
         if state.is_world_process_zero:
             logger.log(logging.WARNING if self.findings else logging.INFO, "%s", summary)
-        if self.findings:
-            write_text(self, args, state, "health/findings", "\n\n".join([summary, *map(str, self.findings)]))
+
+    def _on_train_error(self, trainer: Trainer, error: BaseException) -> None:
+        """Broken weights are often the cause. No other rank is asked, since it may not have failed."""
+        if watch := self._current(trainer.state):
+            self._close()
+            if isinstance(error, Exception) and not isinstance(error, torch.OutOfMemoryError):
+                watch.monitor.scan_weights()
+            watch.findings.tell_pending()
 
     def _current(self, state: TrainerState) -> _Watch | None:
         """Return the watch, unless it is left over from another Trainer's failed run."""
@@ -195,29 +221,38 @@ class TrainingHealthCallback(TrainerCallback):
         """
         if due or control.should_save or control.should_evaluate:
             watch.monitor.scan_weights()
+            watch.checked_at = watch.run.state.global_step
             self._settle(watch, control)
 
     def _settle(self, watch: _Watch, control: TrainerControl) -> None:
         """Every rank must get here together."""
         run = watch.run
-        news = watch.ledger.settle()
+        news = watch.findings.settle()
         for finding in news:
-            write_text(self, run.args, run.state, f"health/{finding.code}", str(finding))
+            _write_text(run, f"health/{finding.code}", str(finding))
         if any(finding.code == NON_FINITE for finding in news):
             watch.monitor.scan_weights()
-            watch.weights_broken = on_any_rank(watch.monitor.weights_broken, run.args.device)
+            watch.weights_broken = on_any_rank(watch.monitor.weights_broken, run.args)
         if watch.weights_broken:
             control.should_save = control.should_evaluate = False
-        if watch.ledger.stopped_by:
-            self.stopped_by = watch.ledger.stopped_by
+        if watch.findings.stopped_by:
+            self.stopped_by = watch.findings.stopped_by
             control.should_training_stop = True
 
     def _close(self) -> None:
         watch, self._watch = self._watch, None
         if watch and watch.watchdog:
             watch.watchdog.close()
-        if watch and watch.run.trainer:
-            stop_watching(watch.run.trainer)
+
+
+def _write_text(run: LiveRun, tag: str, text: str) -> None:
+    if not run.state.is_world_process_zero:
+        return
+    try:
+        with tensorboard_for_text(run.trainer) as sink:
+            sink.write_text(tag, text, run.state.global_step)
+    except Exception as error:
+        run.warn(f"Cannot write findings to TensorBoard ({error}). The run goes on.", about="text")
 
 
 def _codes(argument: str, given: str | Iterable[str]) -> frozenset[str]:

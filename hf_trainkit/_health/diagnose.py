@@ -8,8 +8,8 @@ from typing import Any
 from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.record import OWNER, RECORD_FILE, read_record, recorded_findings
 from hf_trainkit._health.rules import held_out, spike, training
+from hf_trainkit._history.history import History
 from hf_trainkit._history.run import Run, RunPath, as_path, has_history, load_run
-from hf_trainkit._history.series import Curves
 
 RULES = (
     training.non_finite_training,
@@ -48,9 +48,9 @@ def examine(path: RunPath) -> tuple[Run | None, list[Finding]]:
     if record.is_file() and (stored or record.stat().st_mtime >= run.state_file.stat().st_mtime):
         found = read_record(record) + found
 
-    curves = Curves(run.history, run.best_step)
-    rules = (*RULES, training.sudden_zero_loss) if _is_language_model(run, curves) else RULES
-    shown = list(filter(None, (rule(curves) for rule in rules if not (stored and rule in _PROBED))))
+    history = History(run.history, run.best_step)
+    rules = (*RULES, training.sudden_zero_loss) if _is_language_model(run, history) else RULES
+    shown = list(filter(None, (rule(history) for rule in rules if not (stored and rule in _PROBED))))
     # What the callback recorded comes first, but only the whole history says how a spike or a rise went on.
     outcomes = [finding for finding in shown if finding.code in ("loss-spike", "overfitting")]
     first_of_each = {finding.code: finding for finding in reversed(outcomes + found + shown)}
@@ -62,14 +62,14 @@ def _stored_record(run: Run) -> Any:
     return ours.get(OWNER) if isinstance(ours, dict) else None
 
 
-def _is_language_model(run: Run, curves: Curves) -> bool:
+def _is_language_model(run: Run, history: History) -> bool:
     folders = (run.state_file.parent, run.output_dir / f"checkpoint-{run.last_step}")
     kinds = [
         _config_value(folder / name, key)
         for folder in folders
         for name, key in (("config.json", "architectures"), ("adapter_config.json", "task_type"))
     ]
-    return bool(_LANGUAGE_MODEL.search(str(kinds)) or curves.get("mean_token_accuracy").steps)
+    return bool(_LANGUAGE_MODEL.search(str(kinds)) or history.get("mean_token_accuracy").steps)
 
 
 def _config_value(file: Path, key: str) -> Any:

@@ -1,27 +1,24 @@
 """Running the probes and the rules through one call of `Trainer.train`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from hf_trainkit._health.finding import NON_FINITE, Finding
-from hf_trainkit._health.ledger import Ledger
+from hf_trainkit._health.findings import RunFindings
+from hf_trainkit._health.finite import FiniteLoss, FiniteWeights, is_doubtful
 from hf_trainkit._health.probes.base import LiveRun, Probe
 from hf_trainkit._health.probes.constant import ConstantPredictions
-from hf_trainkit._health.probes.finite import FiniteLoss, FiniteWeights, is_doubtful
 from hf_trainkit._health.probes.leak import LabelLeak
 from hf_trainkit._health.probes.overlap import EvalInTrain
 from hf_trainkit._health.probes.softmax import SoftmaxTwice
 from hf_trainkit._health.probes.updates import WeightsNotUpdating, WeightsReset, ZeroRate
 from hf_trainkit._health.rules import held_out, spike, training
-from hf_trainkit._history.series import Curves
-from hf_trainkit._log import get_logger
-from hf_trainkit._trainer.watching import Batch, watch_next_batch
+from hf_trainkit._trainer.subscriber import Batch
 
-logger = get_logger(__name__)
+T = TypeVar("T")
 
 PROBES = (
-    FiniteWeights,
-    FiniteLoss,
     ZeroRate,
     WeightsNotUpdating,
     WeightsReset,
@@ -30,86 +27,111 @@ PROBES = (
     LabelLeak,
     EvalInTrain,
 )
-Rule = Callable[[Curves], Finding | None]
-EVAL_RULES: dict[str, Rule] = {
+EVAL_RULES: dict[str, Callable[..., Finding | None]] = {
     "overfitting": held_out.overfitting,
     "eval-oscillation": held_out.eval_oscillation,
 }
 
 
 class Monitor:
-    """Notes findings in the ledger. Nothing here talks to another rank, and nothing here raises."""
+    """Notes this rank's findings. Nothing here talks to another rank, and nothing here raises."""
 
-    def __init__(self, run: LiveRun, ledger: Ledger) -> None:
-        self._run, self._ledger = run, ledger
-        self._probes: list[Probe] = [probe(run) for probe in PROBES if ledger.is_open(probe.code)]
+    def __init__(self, run: LiveRun, findings: RunFindings) -> None:
+        self._run, self._findings = run, findings
+        self._probes: list[Probe] = [probe(run) for probe in PROBES if findings.is_open(probe.code)]
+        self._protects = findings.is_open(NON_FINITE)
+        self._weights, self._loss = FiniteWeights(run), FiniteLoss(run)
+        self._probed_at: int | None = None
+        self._evaluated: set[str] = set()  # the splits that have scores which no rule has seen
         self.weights_broken = False
 
     def begin(self) -> None:
+        if self._protects:
+            self._try(NON_FINITE, self._weights.begin)
         self.ask(lambda probe: probe.begin())
         # The checkpoint may have been made without the callback. What is past does not stop the run.
-        for rule in (*EVAL_RULES.values(), spike.loss_spike):
-            self._ledger.note(self._apply(rule), may_stop=False)
+        for code, rule in (*EVAL_RULES.items(), ("loss-spike", spike.loss_spike)):
+            self._findings.note(self._apply(code, rule), may_stop=False)
 
     def ask(self, question: Callable[[Probe], Finding | None]) -> None:
         for probe in list(self._probes):
-            if finding := self._guarded(probe, question):
-                self._ledger.note(finding)
+            try:
+                finding = question(probe)
+            except Exception as error:
+                self._run.step_aside(probe.code, f"it cannot work on this run ({error!r})")
+                self._probes.remove(probe)
+                continue
+            if finding:
+                self._findings.note(finding)
                 self._probes.remove(probe)
 
-    def begin_step(self) -> None:
-        if any(self._guarded(probe, lambda probe: probe.wants_batch()) for probe in list(self._probes)):
-            watch_next_batch(self._run.trainer, self._see_batch)
+    def wants_batch(self) -> bool:
+        return self._watches_loss() or (
+            self._is_first_batch() and any(self._try(probe.code, probe.wants_batch) for probe in self._probes)
+        )
 
-    def _see_batch(self, batch: Batch) -> None:
-        self.ask(lambda probe: probe.see_batch(batch) if probe.wants_batch() else None)
+    def see_batch(self, batch: Batch) -> None:
+        if self._watches_loss():
+            self._findings.note(self._try(NON_FINITE, partial(self._loss.see_batch, batch)))
+        if self._is_first_batch():
+            self._probed_at = self._run.step
+            self.ask(lambda probe: probe.see_batch(batch) if probe.wants_batch() else None)
 
     def scan_weights(self) -> None:
-        self.ask(self._scan)
-
-    def _scan(self, probe: Probe) -> Finding | None:
-        finding = probe.scan() if isinstance(probe, FiniteWeights) else None
-        self.weights_broken |= finding is not None
-        return finding
+        if (
+            self._protects
+            and not self.weights_broken
+            and (finding := self._try(NON_FINITE, self._weights.scan))
+        ):
+            self._findings.note(finding)
+            self.weights_broken = True
 
     def see_log(self, logs: Mapping[str, Any]) -> None:
-        curves = self._run.curves
-        curves.add(logs, self._run.state.global_step)
+        history = self._run.history
+        self._evaluated |= {point.split for point in history.add(logs, self._run.state.global_step)}
         if "loss" not in logs:
             return
         if is_doubtful(logs):
             self.scan_weights()
+        self._findings.note(self._loss.see_training_log(logs), may_stop=False)
         self.ask(lambda probe: probe.see_training_log(logs))
-        if self._ledger.is_open("loss-spike") and spike.could_be_spiking(curves.get("loss")):
-            self._ledger.note(self._apply(spike.loss_spike))
-        if self._ledger.is_open("weights-not-updating") and curves.get("grad_norm").values[-1:] == [0]:
-            self._ledger.note(None if self._run.sharded else self._apply(training.zero_gradient))
+        if self._findings.is_open("loss-spike") and spike.could_be_spiking(history.get("loss")):
+            self._findings.note(self._apply("loss-spike", spike.loss_spike))
+        is_flat = history.get("grad_norm").values[-1:] == [0] and not self._run.sharded
+        if is_flat and self._findings.is_open("weights-not-updating"):
+            self._findings.note(self._apply("weights-not-updating", training.zero_gradient))
 
     def see_evaluation(self) -> None:
-        for code, rule in EVAL_RULES.items():
-            if self._ledger.is_open(code):
-                self._ledger.note(self._apply(rule))
-        if self._ledger.is_open(NON_FINITE):
-            # The weights were found sound just before, so the eval set is at fault and training can go on.
-            self._ledger.note(self._apply(held_out.non_finite_eval_loss), may_stop=False)
+        """Judge only the set that was just scored, since this comes once for each."""
+        splits, self._evaluated = sorted(self._evaluated), set()
+        # The weights were found sound just before, so a NaN is the eval set's fault and training can go on.
+        for code, rule in (*EVAL_RULES.items(), (NON_FINITE, held_out.non_finite_eval_loss)):
+            for split in splits if self._findings.is_open(code) else ():
+                self._findings.note(self._apply(code, rule, split), may_stop=code != NON_FINITE)
 
     def end(self) -> None:
-        if self._ledger.stopped_by is None:
+        if self._findings.stopped_by is None:
             self.ask(lambda probe: probe.end())
-        for rule in (held_out.overfitting, spike.loss_spike):
-            self._ledger.revise(self._apply(rule))
+        for code, rule in (("overfitting", held_out.overfitting), ("loss-spike", spike.loss_spike)):
+            self._findings.revise(self._apply(code, rule))
 
-    def _guarded(self, probe: Probe, question: Callable[[Probe], Any]) -> Any:
-        try:
-            return question(probe)
-        except Exception:
-            logger.debug("%s steps aside: it cannot work on this run.", type(probe).__name__, exc_info=True)
-            self._probes.remove(probe)
-            return None
+    def _watches_loss(self) -> bool:
+        return self._protects and self._loss.wants_batch()
 
-    def _apply(self, rule: Rule) -> Finding | None:
+    def _is_first_batch(self) -> bool:
+        return self._probed_at != self._run.step
+
+    def _apply(self, code: str, rule: Callable[..., Finding | None], *split: str) -> Finding | None:
+        return self._try(code, partial(rule, self._run.history, *split))
+
+    def _try(self, code: str, check: Callable[[], T]) -> T | None:
         try:
-            return rule(self._run.curves)
-        except Exception:
-            logger.debug("%s steps aside: it cannot work on these logs.", rule.__name__, exc_info=True)
+            return check()
+        except Exception as error:
+            self._run.warn(
+                f"TrainingHealthCallback could not check for {code} at step {self._run.step:,} "
+                f"({error!r}). It goes on trying.",
+                about=code,
+                on_any_rank=True,
+            )
             return None

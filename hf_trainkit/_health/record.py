@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from hf_trainkit._errors import InputError
 from hf_trainkit._files import replacing
 from hf_trainkit._health.finding import Finding
 
@@ -29,18 +30,22 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
 def read_record(file: Path) -> list[Finding]:
     try:
         record = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError):
-        raise ValueError(f"{file} is cut off or damaged. Delete it to judge the history alone.") from None
+        raise InputError(f"{file} is cut off or damaged. Delete it to judge the history alone.") from None
     return recorded_findings(record, file)
 
 
 def recorded_findings(record: Any, source: Path | str) -> list[Finding]:
     try:
         if record["version"] > FORMAT_VERSION:
-            raise ValueError(f"{source} was written by a newer hf_trainkit. Upgrade to read it.")
+            raise InputError(f"{source} was written by a newer hf_trainkit. Upgrade to read it.")
         return [
             Finding(str(item["code"]), int(item["step"]), str(item["evidence"]), str(item["fix"]))
             for item in record["findings"]
         ]
-    except (KeyError, TypeError, OverflowError):
-        raise ValueError(f"{source} does not hold findings as TrainingHealthCallback writes them.") from None
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise InputError(f"{source} does not hold findings as TrainingHealthCallback writes them.") from None

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 TRAIN = "train"
@@ -60,45 +60,34 @@ def as_number(value: Any) -> float | None:
         return None
 
 
-def history_points(history: Iterable[Mapping[str, Any]]) -> Iterator[Point]:
-    """Yield the points of a `log_history`, in the order they were logged."""
-    for entry in history:
-        yield from entry_points(entry, entry.get("step", 0))
-
-
-def entry_points(entry: Mapping[str, Any], step: int) -> Iterator[Point]:
-    """Yield the points of one call of `Trainer.log`, or of the metrics of one `predict()`."""
-    closing = is_closing_summary(entry)
-    prefix = None if closing else evaluation_prefix(entry)
-    for key, value in entry.items():
-        if key == "step":
-            continue
-        number = as_number(value)
-        if number is not None:
-            value = number
-        if closing:
-            # Trainer's closing train_loss is the mean of the whole run, not a point on the curve.
-            yield Point(TRAIN, SUMMARY, str(key), step, value)
-            continue
+def place_keys(keys: Collection[str]) -> dict[str, tuple[str, str, str]]:
+    """Return the split, the group and the metric of each key of one log entry that is worth drawing."""
+    closing, prefix = is_closing_summary(keys), evaluation_prefix(keys)
+    places = {}
+    for key in keys:
         split, metric = _place_evaluated(str(key), prefix) if prefix else _place_logged(str(key))
         group = _GROUPS.get(metric, CURVE)
-        if group != "progress" or prefix is None:
-            yield Point(split, group, metric, step, value)
+        if closing:  # Trainer's closing train_loss is the mean of the whole run, not a point on the curve.
+            places[key] = TRAIN, SUMMARY, str(key)
+        elif group != "progress" or prefix is None:
+            places[key] = split, group, metric
+    places.pop("step", None)
+    return places
 
 
-def is_closing_summary(entry: Mapping[str, Any]) -> bool:
-    return "total_flos" in entry and "train_runtime" in entry
+def is_closing_summary(keys: Collection[str]) -> bool:
+    return "total_flos" in keys and "train_runtime" in keys
 
 
-def evaluation_prefix(entry: Mapping[str, Any]) -> str | None:
-    """Return the `metric_key_prefix` of the evaluation that logged this entry, if one did.
+def evaluation_prefix(keys: Collection[str]) -> str | None:
+    """Return the `metric_key_prefix` of the evaluation that logged these keys, if one did.
 
     Only the runtime key tells `wiki` + `long_loss` from `wiki_long` + `loss`.
     """
-    if "loss" in entry:  # a training log has a train_runtime too when tokens are counted
+    if "loss" in keys:  # a training log has a train_runtime too when tokens are counted
         return None
-    prefixes = [key.removesuffix("_runtime") for key in map(str, entry) if key.endswith("_runtime")]
-    timed = [prefix for prefix in prefixes if f"{prefix}_samples_per_second" in entry]
+    prefixes = [key.removesuffix("_runtime") for key in map(str, keys) if key.endswith("_runtime")]
+    timed = [prefix for prefix in prefixes if f"{prefix}_samples_per_second" in keys]
     named = [prefix for prefix in prefixes if _NAMED_SPLIT.fullmatch(f"{prefix}_runtime")]
     return min(timed or named, key=len, default=None)
 

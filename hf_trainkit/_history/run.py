@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hf_trainkit._errors import InputError
+
+_LARGEST_FILE = 2**30  # bytes
 STATE_FILE = "trainer_state.json"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 _EXPECTED = f"Give an output folder, a checkpoint or a {STATE_FILE}."
@@ -27,7 +30,7 @@ class Run:
 
 
 def load_run(path: RunPath) -> Run:
-    """Read an output folder, a checkpoint or a trainer_state.json. Raise ValueError for anything else."""
+    """Read an output folder, a checkpoint or a trainer_state.json. Raise InputError for anything else."""
     path = as_path(path)
     if not path.is_dir():
         return _read(path)
@@ -38,13 +41,13 @@ def load_run(path: RunPath) -> Run:
         if not checkpoints or not _is_later(checkpoints[-1], closing, run.last_step):
             return run
     if not checkpoints:
-        raise ValueError(f"{path} holds no {STATE_FILE}, nor a checkpoint with one. {_advice(path)}")
+        raise InputError(f"{path} holds no {STATE_FILE}, nor a checkpoint with one. {_advice(path)}")
     try:
         return _read(checkpoints[-1])
-    except ValueError as error:
+    except InputError as error:
         if len(checkpoints) == 1:
             raise
-        raise ValueError(f"{error} The checkpoint before it is {checkpoints[-2].parent}.") from None
+        raise InputError(f"{error} The checkpoint before it is {checkpoints[-2].parent}.") from None
 
 
 def as_path(path: RunPath) -> Path:
@@ -83,11 +86,11 @@ def _read(file: Path) -> Run:
     state = _parsed(file)
     history = state.get("log_history") if isinstance(state, dict) else None
     if not isinstance(history, list):
-        raise ValueError(f"{file} is not a Trainer's state: it has no log_history list. {_EXPECTED}")
+        raise InputError(f"{file} is not a Trainer's state: it has no log_history list. {_EXPECTED}")
     for number, entry in enumerate(history, start=1):
         step = _whole(entry.get("step")) if isinstance(entry, dict) else None
         if step is None:
-            raise ValueError(f"{file} is damaged: entry {number:,} of its log_history has no step number.")
+            raise InputError(f"{file} is damaged: entry {number:,} of its log_history has no step number.")
         entry["step"] = step
 
     folder = Path(os.path.abspath(file)).parent
@@ -108,28 +111,32 @@ def _read(file: Path) -> Run:
 
 def _parsed(file: Path) -> Any:
     try:
-        with file.open("rb") as stream:
-            start = stream.read(256)
-            # Looking first spares reading gigabytes of weights that were named by mistake.
-            opening = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1]
-            content = start + stream.read() if opening == b"{" else None
+        if (size := file.stat().st_size) > _LARGEST_FILE:  # such as weights that were named by mistake
+            raise InputError(
+                f"{file} has {size / 2**30:.1f} GiB, and a state is read up to 1 GiB. {_EXPECTED}"
+            )
+        content = file.read_bytes()
     except FileNotFoundError:
-        raise ValueError(f"{file} does not exist. {_EXPECTED}") from None
+        raise InputError(f"{file} does not exist. {_EXPECTED}") from None
     except OSError as error:
-        raise ValueError(f"{file} cannot be read: {error.strerror}.") from None
-    if not opening:
-        raise ValueError(f"{file} is empty. Was the run killed while it saved, or the disk full?")
-    if content is None:
-        raise ValueError(f"{file} is not a Trainer's state: it is not a JSON object. {_EXPECTED}")
+        raise InputError(f"{file} cannot be read: {error.strerror}.") from None
+    if not content:
+        raise InputError(f"{file} is empty. Was the run killed while it saved, or the disk full?")
     try:
         return json.loads(content)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
             reason = f"more follows its JSON on line {error.lineno:,}"
-            raise ValueError(f"{file} is not a Trainer's state: {reason}. {_EXPECTED}") from None
-        raise ValueError(f"{file} is cut off or damaged: its JSON breaks on line {error.lineno:,}.") from None
+            raise InputError(f"{file} is not a Trainer's state: {reason}. {_EXPECTED}") from None
+        if error.pos:
+            raise InputError(
+                f"{file} is cut off or damaged: its JSON breaks on line {error.lineno:,}."
+            ) from None
     except (ValueError, RecursionError):
-        raise ValueError(f"{file} is cut off or damaged: it is not readable as JSON.") from None
+        pass  # The message below covers both.
+    raise InputError(
+        f"{file} is not JSON: it is another kind of file, or it is cut off or damaged. {_EXPECTED}"
+    )
 
 
 def _whole(value: Any) -> int | None:

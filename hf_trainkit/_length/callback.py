@@ -4,24 +4,28 @@ from numbers import Integral
 from typing import Any, Literal
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
+from transformers import PreTrainedTokenizerBase, Trainer
 
 from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._length.collator import GuardedCollator
 from hf_trainkit._length.errors import SequenceLengthError
-from hf_trainkit._length.layout import read_layout
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._length.reporter import Reporter
 from hf_trainkit._length.review import Reviewer
 from hf_trainkit._length.rules import read_rules
+from hf_trainkit._length.special_tokens import read_special_tokens
 from hf_trainkit._length.truncate import Truncator
 from hf_trainkit._trainer import loaders
-from hf_trainkit._trainer.calling import calling_trainer
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.losses import has_own_loss
+from hf_trainkit._trainer.model import model_of
+from hf_trainkit._trainer.own_inputs import own_inputs
+from hf_trainkit._trainer.subscriber import Subscriber, has_callback
 
 _ATTACH = "Call guard.attach(trainer) before train(), evaluate() or predict()."
 
 
-class SequenceLengthGuardCallback(TrainerCallback, loaders.LoaderWatcher):
+class SequenceLengthGuardCallback(Subscriber):
     """Stops a run with over-long rows before its first step, or cuts them so that it works.
 
         Trainer(..., callbacks=[SequenceLengthGuardCallback()])
@@ -52,31 +56,21 @@ class SequenceLengthGuardCallback(TrainerCallback, loaders.LoaderWatcher):
 
     def attach(self, trainer: Trainer) -> None:
         """Guard `trainer`, and join its callbacks. For one that is already built, or out of reach."""
-        if not any(callback is self for callback in trainer.callback_handler.callbacks):
+        if not has_callback(trainer, self):
             trainer.add_callback(self)
-        loaders.watch_loaders(trainer)
-
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if trainer := calling_trainer(self):
-            self.attach(trainer)
+        Hooks.of(trainer).attach()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model, loader = kwargs["model"], kwargs.get("train_dataloader")
-        datasets = {}
-        if trainer := calling_trainer(self):
-            self.attach(trainer)
-            sets = trainer.eval_dataset
-            datasets = (
-                {f"eval_{name}": s for name, s in sets.items()} if isinstance(sets, dict) else {"eval": sets}
-            )
-        else:
+        trainer, loader = self._find_trainer(), kwargs.get("train_dataloader")
+        model = kwargs["model"] if trainer is None else model_of(trainer)
+        if trainer is None:
             self._reporter.warn(
                 "SequenceLengthGuardCallback cannot reach its Trainer, so it guards the training data only: "
                 f"the eval sets, evaluate() and predict() are unguarded. {_ATTACH}"
             )
         self._warn_of_unsafe_max_length(model)
         reviewer = self._guard(loader, "train", model, kwargs.get("processing_class"), args, trainer)
-        datasets = {"train": _dataset_of(loader), **datasets}
+        datasets = {"train": loaders.dataset_of(loader), **(loaders.eval_sets(trainer) if trainer else {})}
         self._reporter.announce([reviewer.review(data, split) for split, data in datasets.items()])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -89,27 +83,28 @@ class SequenceLengthGuardCallback(TrainerCallback, loaders.LoaderWatcher):
         self._reporter.warn(
             f"This evaluation is unguarded: it began before the length guard was attached. {_ATTACH}"
         )
-        if trainer := calling_trainer(self):
-            self.attach(trainer)
+        self._find_trainer()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._reporter.close("train")
 
     def _on_loader(self, trainer: Trainer, loader: Any, split: str) -> None:
-        self._guard(loader, split, trainer.model, trainer.processing_class, trainer.args, trainer)
+        self._guard(loader, split, model_of(trainer), trainer.processing_class, trainer.args, trainer)
 
-    def _on_evaluation_begin(self, trainer: Trainer, loader: Any, split: str) -> None:
-        split = self._evaluating = _apart_from_training(split)
-        reviewer = self._guard(loader, split, trainer.model, trainer.processing_class, trainer.args, trainer)
+    def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
+        split = self._evaluating = _apart_from_training(prefix)
+        reviewer = self._guard(
+            loader, split, model_of(trainer), trainer.processing_class, trainer.args, trainer
+        )
         # During training, the eval sets were reviewed before the first step.
-        if not trainer.is_in_train:
-            self._warn_of_unsafe_max_length(trainer.model)
-            self._reporter.announce([reviewer.review(_dataset_of(loader), split)])
+        if not trainer.is_in_train and split != TRAIN_SAMPLE:
+            self._warn_of_unsafe_max_length(model_of(trainer))
+            self._reporter.announce([reviewer.review(loaders.dataset_of(loader), split)])
 
-    def _on_evaluation_end(self, split: str) -> None:
+    def _on_evaluation_end(self, prefix: str) -> None:
         # TrainMetricsCallback's sample holds training rows, which have been reported as such.
-        if split != TRAIN_SAMPLE:
-            self._reporter.close(_apart_from_training(split))
+        if prefix != TRAIN_SAMPLE:
+            self._reporter.close(_apart_from_training(prefix))
 
     def _guard(
         self, loader: Any, split: str, model: nn.Module, processor: Any, args: Any, trainer: Trainer | None
@@ -122,18 +117,21 @@ class SequenceLengthGuardCallback(TrainerCallback, loaders.LoaderWatcher):
         if isinstance(collator, GuardedCollator):
             collator = collator.__wrapped__
         tokenizer = _tokenizer_among(processor, collator)
-        rules = read_rules(model, tokenizer, self.max_length, bool(trainer and loaders.has_own_loss(trainer)))
+        own = own_inputs(trainer) if trainer else None
+        rules = read_rules(model, tokenizer, self.max_length, bool(trainer and has_own_loss(trainer)), own)
         truncator = None
         if inner is None:
             self._reporter.warn(
                 f"The {split} loader is no torch DataLoader, so its batches are neither checked nor cut."
             )
         else:
-            truncator = Truncator(rules, read_layout(tokenizer)) if self.on_overflow == "truncate" else None
-            ledger = self._reporter.ledger(split, inner.num_workers, rules)
-            loaders.replace_users_collator(inner, GuardedCollator(collator, rules, truncator, split, ledger))
+            truncator = (
+                Truncator(rules, read_special_tokens(tokenizer)) if self.on_overflow == "truncate" else None
+            )
+            notes = self._reporter.notes_for(split, inner.num_workers, rules)
+            loaders.replace_users_collator(inner, GuardedCollator(collator, rules, truncator, split, notes))
         return Reviewer(
-            rules, truncator, collator, loaders.used_columns(trainer) if trainer else None, args.device
+            rules, truncator, collator, loaders.used_columns(trainer) if trainer else None, args.device, own
         )
 
     def _warn_of_unsafe_max_length(self, model: nn.Module) -> None:
@@ -150,11 +148,6 @@ class SequenceLengthGuardCallback(TrainerCallback, loaders.LoaderWatcher):
 def _apart_from_training(prefix: str) -> str:
     """Return a name for an evaluation, which under the prefix "train" would share the training loader's."""
     return "train_eval" if prefix == "train" else prefix
-
-
-def _dataset_of(loader: Any) -> Any:
-    inner = loaders.torch_loader(loader)
-    return getattr(loader if inner is None else inner, "dataset", None)
 
 
 def _tokenizer_among(*holders: Any) -> PreTrainedTokenizerBase | None:

@@ -1,5 +1,6 @@
 """The collator that a guarded loader uses: it cuts, calls the user's collator, and checks the batch."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from hf_trainkit._length.truncate import HarmfulCut, Truncator
 _CUTS = 0  # the line before those of the kinds, whose values start at 1
 
 
-class Ledger:
+class BatchNotes:
     """What a collator has to tell the main process, perhaps from a loader worker.
 
     Each worker writes to its own page of shared memory, so no lock is needed.
@@ -64,13 +65,13 @@ class GuardedCollator:
         rules: Rules,
         truncator: Truncator | None,
         split: str,
-        ledger: Ledger,
+        notes: BatchNotes,
     ) -> None:
         self.__wrapped__ = collator
         self._rules = rules
         self._truncator = truncator
         self._split = split
-        self._ledger = ledger
+        self._notes = notes
 
     def __call__(self, rows: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -81,8 +82,7 @@ class GuardedCollator:
             batch = self.__wrapped__(rows, *args, **kwargs)
             faults = batch_faults(batch, self._rules)
             if self._truncator and any(fault.kind.side for fault in faults):
-                batch, lost = self._truncator.cut_batch(batch)
-                self._note_cuts(lost)
+                batch = self._cut_batch(batch, self._truncator)
                 faults = batch_faults(batch, self._rules)
         except HarmfulCut as harm:
             raise SequenceLengthError(describe_refusal(harm, self._split)) from None
@@ -91,7 +91,7 @@ class GuardedCollator:
             texts = (describe(error, self._split, self._rules, truncating=truncating) for error in errors)
             raise SequenceLengthError("\n\n".join(texts))
         for fault in faults:
-            self._ledger.note_first(fault)
+            self._notes.note_first(fault)
         return batch
 
     def __getattr__(self, name: str) -> Any:
@@ -99,16 +99,43 @@ class GuardedCollator:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
+    def _cut_batch(self, batch: Any, truncator: Truncator) -> Any:
+        result = copy.copy(batch)
+        for prefix, part in _model_inputs(batch, self._rules).items():
+            cut, lost = truncator.cut_batch(part)
+            result.update({prefix + name: cells for name, cells in cut.items()})
+            self._note_cuts(lost)
+        return result
+
     def _note_cuts(self, lost: list[int]) -> None:
         if any(lost):
-            self._ledger.note_cuts(lost)
+            self._notes.note_cuts(lost)
 
 
 def batch_faults(batch: Any, rules: Rules) -> list[Fault]:
-    if not isinstance(batch, Mapping) or not (columns := from_batch(batch)):
-        return []
-    total = next(iter(columns.values())).rows
-    faults = [Fault.of(offenders, total, in_batch=True) for offenders in find_offenders(columns, rules)]
-    if rules.end_that_pads is not None and masks_end_token(columns, rules):
-        faults.append(Fault(Kind.END_IS_PAD, total, total, rules.end_that_pads))
+    faults = []
+    blocks = [columns for part in _model_inputs(batch, rules).values() if (columns := from_batch(part))]
+    for columns in blocks:
+        total = next(iter(columns.values())).rows
+        faults += [Fault.of(offenders, total, in_batch=True) for offenders in find_offenders(columns, rules)]
+        if rules.end_that_pads is not None and masks_end_token(columns, rules):
+            faults.append(Fault(Kind.END_IS_PAD, total, total, rules.end_that_pads))
+    if rules.inputs.tokens and not any("input_ids" in columns for columns in blocks):
+        faults.append(Fault(Kind.UNSEEN, 1, 1, 0))
     return without_echoes(faults) if faults else faults
+
+
+def _model_inputs(batch: Any, rules: Rules) -> dict[str, Mapping[str, Any]]:
+    """Return the inputs of each forward pass, by the prefix of their names in the batch.
+
+    Only a trainer that is known sends `anchor_input_ids` and the like to the model that was measured.
+    """
+    if not isinstance(batch, Mapping):
+        return {}
+    if "input_ids" in batch or not rules.setting:
+        return {"": batch}
+    prefixes = [name.removesuffix("input_ids") for name in batch if name.endswith("_input_ids")]
+    return {
+        prefix: {name.removeprefix(prefix): cells for name, cells in batch.items() if name.startswith(prefix)}
+        for prefix in prefixes
+    }

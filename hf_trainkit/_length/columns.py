@@ -12,6 +12,7 @@ from hf_trainkit._length.rules import LABEL_COLUMNS
 CHECKED_COLUMNS = (
     "input_ids",
     "attention_mask",
+    "token_type_ids",
     "position_ids",
     "seq_lengths",
     "decoder_input_ids",

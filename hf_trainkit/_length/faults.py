@@ -18,10 +18,12 @@ class Kind(Enum):
     PADDED_INPUTS = auto()  # too long only with their padding
     PADDED_LABELS = auto()
     TOKEN_ID = auto()
+    TOKEN_TYPE = auto()
     LABEL_ID = auto()
     CLASS_LABEL = auto()
     UNSUPERVISED = auto()
     END_IS_PAD = auto()
+    UNSEEN = auto()  # a batch in which the guard finds no tokens
 
     @property
     def side(self) -> str | None:
@@ -64,7 +66,7 @@ class Fault:
             return rules.limit(side).hard
         if self.kind is Kind.CLASS_LABEL:
             return not rules.own_loss  # which may give labels a meaning of its own
-        return self.kind in (Kind.TOKEN_ID, Kind.LABEL_ID)
+        return self.kind in (Kind.TOKEN_ID, Kind.TOKEN_TYPE, Kind.LABEL_ID)
 
 
 def find_offenders(block: Mapping[str, Column], rules: Rules) -> list[Offenders]:
@@ -74,6 +76,8 @@ def find_offenders(block: Mapping[str, Column], rules: Rules) -> list[Offenders]
         # Images and sounds stand in the text as ids that no table holds, in some models as negative ones.
         size = max([rules.vocabulary, *(token + 1 for token in rules.placeholders)])
         found += _out_of_range(Kind.TOKEN_ID, ids, size, negatives=rules.multimodal)
+    if (types := block.get("token_type_ids")) and rules.token_types:
+        found += _out_of_range(Kind.TOKEN_TYPE, types, rules.token_types, negatives=False)
     if labels and labels.values is not None:
         if rules.classes:
             found += _out_of_range(Kind.CLASS_LABEL, labels, rules.classes, negatives=False)

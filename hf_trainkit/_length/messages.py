@@ -22,6 +22,12 @@ def without_echoes(faults: Iterable[Fault]) -> list[Fault]:
 def describe(fault: Fault, split: str, rules: Rules, *, truncating: bool = False) -> str:
     if fault.kind.side:
         return _too_long(fault, split, rules, truncating)
+    if fault.kind is Kind.UNSEEN:
+        return (
+            f"The length guard cannot see the model's inputs: {_batch(split)} holds no input_ids. Nothing "
+            f"checks that they fit the {counted(rules.inputs.tokens or 0, 'token')} of {rules.model}, "
+            "so limit their length where they are tokenized."
+        )
     if fault.kind is Kind.END_IS_PAD:
         return (
             f"The end token (id {rules.end_that_pads}) is never supervised in {_batch(split)}: it is also "
@@ -35,6 +41,13 @@ def describe(fault: Fault, split: str, rules: Rules, *, truncating: bool = False
             f"{subject} no supervised token: every label is -100{first}.\n"
             "A batch of such rows has a training loss of 0 and an eval loss of NaN.\n"
             "The answer was probably cut off or masked with the prompt. Fix the masking, or filter them out."
+        )
+    if fault.kind is Kind.TOKEN_TYPE:
+        return (
+            f"{subject} token_type_ids outside the table of {rules.model}, which has "
+            f"{counted(rules.token_types or 0, 'row')} (type {fault.worst}{_at_row(fault)}).\n"
+            "The tokenizer is probably another model's. Load the one that goes with the model, or tokenize "
+            "with return_token_type_ids=False."
         )
     return f"{subject} {(_bad_class if fault.kind is Kind.CLASS_LABEL else _bad_id)(fault, rules)}"
 
@@ -60,6 +73,10 @@ def describe_refusal(harm: Exception, split: str, row: int | None = None) -> str
 
 def describe_partial_scan(read: int, total: int, split: str) -> str:
     return f"Scanned {read:,} of {total:,} {_name(split)} rows. The rest are checked as they are loaded."
+
+
+def describe_skipped_scan(reason: str, split: str) -> str:
+    return f"The {_name(split)} rows are checked as they are loaded, and not in advance: {reason}."
 
 
 def _bad_id(fault: Fault, rules: Rules) -> str:
@@ -103,11 +120,25 @@ def _too_long(fault: Fault, split: str, rules: Rules, truncating: bool) -> str:
     ]
     if not limit.hard:
         lines.append("The model will run, but may do worse past that length.")
+    if rules.generated:
+        prompt = fault.worst - rules.generated
+        lines.append(
+            f"That is a prompt of {counted(prompt, 'token')}, and up to {rules.generated:,} that are sampled."
+        )
+        room = (limit.tokens or 0) - prompt
+        lower = (
+            f"Lower {rules.setting} to {room}, or shorten"
+            if room > 0
+            else f"Whatever {rules.setting} is, shorten"
+        )
+        return "\n".join([*lines, f"{lower} or filter out such prompts. The guard cannot cut them."])
     if fault.kind in _EXPLAINED_BY:
         lines.append(
             "The text fits, but padding takes it past the limit: check max_length and pad_to_multiple_of."
         )
         fix = f"Pad to at most {limit.tokens}"
+    elif rules.setting:
+        fix = f"Set {rules.setting} to {limit.tokens} or less"
     else:
         lines.append(_likely_cause(rules.tokenizer_length, limit.tokens or 0))
         fix = f"Tokenize with truncation=True, max_length={limit.tokens}"

@@ -4,36 +4,29 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from hf_trainkit._length import messages
-from hf_trainkit._length.collator import Ledger
+from hf_trainkit._length.collator import BatchNotes
 from hf_trainkit._length.errors import SequenceLengthError
 from hf_trainkit._length.faults import Fault, Kind
 from hf_trainkit._length.review import Review
 from hf_trainkit._length.rules import Rules
-from hf_trainkit._log import get_logger
-from hf_trainkit._trainer.ranks import from_every_rank, is_main_process, raise_on_every_rank
-
-logger = get_logger(__name__)
+from hf_trainkit._trainer.ranks import from_every_rank, raise_on_every_rank
+from hf_trainkit._trainer.warn_once import WarnOnce
 
 
 class Reporter:
     def __init__(self) -> None:
-        # Kept for good, since persistent workers go on writing to the ledger that they started with.
-        self._ledgers: dict[str, dict[int, Ledger]] = defaultdict(dict)
+        # Kept for good, since persistent workers go on writing to the notes that they started with.
+        self._notes: dict[str, dict[int, BatchNotes]] = defaultdict(dict)
         self._rules: dict[str, Rules] = {}
         self._known: dict[str, set[Kind]] = defaultdict(set)
         self._counted: set[str] = set()
-        self._said: set[str] = set()
+        self.warn = WarnOnce(__name__)
 
-    def ledger(self, split: str, workers: int, rules: Rules) -> Ledger:
+    def notes_for(self, split: str, workers: int, rules: Rules) -> BatchNotes:
         self._rules[split] = rules
-        if workers not in self._ledgers[split]:
-            self._ledgers[split][workers] = Ledger(workers)
-        return self._ledgers[split][workers]
-
-    def warn(self, text: str) -> None:
-        if text not in self._said and is_main_process():
-            logger.warning(text)
-        self._said.add(text)
+        if workers not in self._notes[split]:
+            self._notes[split][workers] = BatchNotes(workers)
+        return self._notes[split][workers]
 
     def announce(self, reviews: list[Review]) -> None:
         """Every rank must call it. Raises on all of them if any has an error."""
@@ -42,8 +35,8 @@ class Reporter:
         for review in reviews:
             self._known[review.split] = set()
             self._counted.discard(review.split)
-            for ledger in self._ledgers[review.split].values():
-                ledger.clear()
+            for notes in self._notes[review.split].values():
+                notes.clear()
         for ranks_reviews in from_every_rank(reviews):
             for review in ranks_reviews:
                 self._known[review.split] |= review.kinds
@@ -58,7 +51,7 @@ class Reporter:
 
     def close(self, split: str) -> None:
         """Every rank must call it."""
-        cuts = [ledger.cuts() for ledger in self._ledgers[split].values()]
+        cuts = [notes.cuts() for notes in self._notes[split].values()]
         rows = tokens = 0
         for ranks_faults, ranks_cuts in from_every_rank((self._faults(split), cuts)):
             self._warn_of(split, ranks_faults)
@@ -66,11 +59,11 @@ class Reporter:
             tokens += sum(count for _, count in ranks_cuts)
         if rows and split not in self._counted:
             self.warn(messages.describe_cuts_made(rows, tokens, split))
-        for ledger in self._ledgers[split].values():
-            ledger.clear()
+        for notes in self._notes[split].values():
+            notes.clear()
 
     def _faults(self, split: str) -> list[Fault]:
-        return [fault for ledger in self._ledgers[split].values() for fault in ledger.faults()]
+        return [fault for notes in self._notes[split].values() for fault in notes.faults()]
 
     def _warn_of(self, split: str, faults: Iterable[Fault]) -> None:
         for fault in faults:

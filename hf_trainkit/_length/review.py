@@ -10,12 +10,18 @@ import datasets
 import numpy as np
 import torch
 
+from hf_trainkit._data.rows import reading
+from hf_trainkit._data.snapshot import CannotUndo
+from hf_trainkit._data.untouched import untouched
 from hf_trainkit._length import messages, scan
 from hf_trainkit._length.collator import batch_faults
 from hf_trainkit._length.faults import Fault, Kind, Offenders
 from hf_trainkit._length.rules import LABEL_COLUMNS, Rules
 from hf_trainkit._length.truncate import SPAN_COLUMNS, SUPERVISION_MASKS, HarmfulCut, Truncator
-from hf_trainkit._length.untouched import untouched
+from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.own_inputs import OwnInputs
+
+logger = get_logger(__name__)
 
 
 @dataclass
@@ -34,22 +40,27 @@ class Reviewer:
     collator: Callable[..., Any]
     used: Collection[str] | None
     device: torch.device
+    own_inputs: OwnInputs | None
 
     def review(self, dataset: Any, split: str) -> Review:
         review = Review(split)
-        scanned = scan.scan_dataset(dataset, self.rules, self.device, self.used)
+        scanned = scan.scan_dataset(dataset, self.rules, self.device, self.used, self.own_inputs)
         is_whole = not scanned.rows or scanned.rows == len(dataset)
-        if not is_whole:
+        if scanned.obstacle:
+            review.warnings.append(messages.describe_skipped_scan(scanned.obstacle, split))
+        elif scanned.rows and is_whole:
+            review.kinds.add(Kind.UNSEEN)
+        elif not is_whole:
             review.warnings.append(messages.describe_partial_scan(scanned.rows, len(dataset), split))
         offenders = {found.kind: found for found in scanned.offenders}
         for fault in messages.without_echoes(Fault.of(found, scanned.rows) for found in scanned.offenders):
-            if self.truncator and fault.kind.side:
+            if self.truncator and fault.kind.side and (not self.own_inputs or self.own_inputs.in_batches):
                 self._plan_cuts(review, dataset, fault, offenders[fault.kind], self.truncator)
                 review.counted_cuts &= is_whole
             elif not fault.is_error(self.rules):
                 review.warnings.append(messages.describe(fault, split, self.rules))
                 review.kinds.add(fault.kind)
-            elif self._survives_collator(dataset, fault):
+            elif self._survives_collator(review, dataset, fault):
                 review.errors.append(messages.describe(fault, split, self.rules))
         return review
 
@@ -62,7 +73,7 @@ class Reviewer:
         review.warnings.append(messages.describe_cuts_ahead(fault, tokens, review.split, self.rules))
         review.counted_cuts = True
         deadline = time.monotonic() + scan.PYTHON_SECONDS
-        with untouched(dataset, self.device):
+        with reading(dataset, self.device):
             # Several times faster to fetch than Python lists.
             source = dataset.with_format("numpy") if isinstance(dataset, datasets.Dataset) else dataset
             for index in found.rows.tolist():
@@ -81,13 +92,24 @@ class Reviewer:
             names += LABEL_COLUMNS
         return bool(self.rules.placeholders) or any(name in row for name in names)
 
-    def _survives_collator(self, dataset: Any, fault: Fault) -> bool:
+    def _survives_collator(self, review: Review, dataset: Any, fault: Fault) -> bool:
         """Some collators crop rows or renumber labels themselves. Their batches are still checked."""
-        with untouched(dataset, self.device), untouched(self.collator, self.device):
-            try:
+        if self.own_inputs and (self.own_inputs.joined or self.own_inputs.measure):
+            return True
+        try:
+            with reading(dataset, self.device), untouched(self.collator, device=self.device):
                 batch = self.collator([copy.deepcopy(self._row(dataset, fault.row or 0))])
-            except Exception:
-                return True  # the stored row is all there is to go by
+        except CannotUndo as error:
+            review.warnings.append(
+                f"{messages.describe(fault, review.split, self.rules)}\nYour collator may mend this. "
+                f"It was not tried, because {error}, so the run stops only if a batch has the fault."
+            )
+            return False
+        except Exception as error:
+            logger.debug(
+                "The collator failed on one row, so the stored row is all there is to go by: %r", error
+            )
+            return True
         return any(found.is_error(self.rules) for found in batch_faults(batch, self.rules))
 
     def _row(self, dataset: Any, index: int) -> dict[str, Any]:

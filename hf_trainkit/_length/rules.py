@@ -18,6 +18,7 @@ from hf_trainkit._length.structure import (
     has_head,
     model_name,
 )
+from hf_trainkit._trainer.own_inputs import OwnInputs
 
 LABEL_COLUMNS = ("labels", "label", "label_ids")
 _PLACEHOLDER_SETTING = re.compile(r"(image|video|audio)_token_(id|index)$")
@@ -34,6 +35,7 @@ class Rules:
     reads_positions: bool = False  # whether rows can be packed
     first_position: int = 0
     vocabulary: int | None = None
+    token_types: int | None = None
     label_vocabulary: int | None = None
     classes: int | None = None
     own_loss: bool = False
@@ -44,12 +46,20 @@ class Rules:
     placeholders: tuple[int, ...] = ()
     tokenizer_length: float | None = None
     end_that_pads: int | None = None
+    setting: str | None = None  # the trainer's own for the length, such as "DPOConfig.max_length"
+    generated: int = 0  # tokens that the trainer may sample after a row
 
     def limit(self, side: str) -> LengthLimit:
         return self.decoder if side == "labels" and self.decoder else self.inputs
 
 
-def read_rules(model: nn.Module, tokenizer: Any, max_length: int | None, own_loss: bool) -> Rules:
+def read_rules(
+    model: nn.Module,
+    tokenizer: Any,
+    max_length: int | None,
+    own_loss: bool,
+    own_inputs: OwnInputs | None = None,
+) -> Rules:
     core = core_model(model)
     config = getattr(core, "config", None)
     arguments = forward_arguments(core)
@@ -74,6 +84,7 @@ def read_rules(model: nn.Module, tokenizer: Any, max_length: int | None, own_los
         reads_positions="position_ids" in arguments,
         first_position=first_position(model),
         vocabulary=vocabulary,
+        token_types=_token_types(core),
         label_vocabulary=label_vocabulary if causal or decodes or has_head(core, "ForMaskedLM") else None,
         classes=_classes(core),
         own_loss=own_loss,
@@ -88,6 +99,8 @@ def read_rules(model: nn.Module, tokenizer: Any, max_length: int | None, own_los
         ),
         tokenizer_length=getattr(tokenizer, "model_max_length", None),
         end_that_pads=end if causal and end == getattr(tokenizer, "pad_token_id", None) else None,
+        setting=own_inputs.setting if own_inputs else None,
+        generated=own_inputs.generated if own_inputs else 0,
     )
 
 
@@ -108,6 +121,15 @@ def _vocabularies(core: Any) -> tuple[int | None, int | None]:
         if head.weight.ndim == 2:
             predicts = max(predicts, head.weight.shape[0])
     return reads, predicts
+
+
+def _token_types(core: nn.Module) -> int | None:
+    tables = (
+        embedding_in(module)
+        for name, module in core.named_modules()
+        if name.endswith("token_type_embeddings")
+    )
+    return max((table[1] for table in tables if table), default=None)
 
 
 def _classes(core: Any) -> int | None:

@@ -1,23 +1,24 @@
 """Running the checks over a whole dataset, a block at a time."""
 
-import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow.compute as pc
 import torch
-from torch.utils.data import IterableDataset
 
+from hf_trainkit._data.rows import is_stream, reading, row_blocks, stored_blocks
+from hf_trainkit._data.snapshot import CannotUndo
+from hf_trainkit._data.untouched import untouched
 from hf_trainkit._length.columns import CHECKED_COLUMNS, Column, from_arrow, from_rows
 from hf_trainkit._length.faults import Kind, Offenders, find_offenders
 from hf_trainkit._length.rules import Rules
-from hf_trainkit._length.untouched import holds_iterator, untouched
+from hf_trainkit._trainer.own_inputs import OwnInputs
 
 ARROW_BLOCK_ROWS = 8192
-PYTHON_BLOCK_ROWS = 256
 # A dataset that decodes or tokenizes each row on demand could take as long to read as to train on.
 PYTHON_SECONDS = 30.0
 # Below this share of the stored rows, fetching the selected ones is cheaper than reading all.
@@ -30,20 +31,56 @@ class Scan:
 
     rows: int
     offenders: list[Offenders]
+    obstacle: str | None = None  # why rows that could have been read in advance were not
 
 
 def scan_dataset(
-    dataset: Any, rules: Rules, device: torch.device, used: Collection[str] | None = None
+    dataset: Any,
+    rules: Rules,
+    device: torch.device,
+    used: Collection[str] | None = None,
+    own: OwnInputs | None = None,
 ) -> Scan:
     """`used` names the columns that reach the collator. What cannot be read in advance gives 0 rows."""
     names = [name for name in CHECKED_COLUMNS if used is None or name in used]
-    if isinstance(dataset, datasets.Dataset):
-        return _scan_arrow(dataset, rules, names)
-    is_stream = isinstance(dataset, IterableDataset | datasets.IterableDataset)
-    if is_stream or not isinstance(dataset, Sized) or holds_iterator(dataset):
+    if is_stream(dataset):
         return Scan(0, [])
-    with untouched(dataset, device):
-        return _scan_blocks(_python_blocks(dataset, names), rules)
+    try:
+        if own and (own.joined or own.measure):
+            return _scan_own_inputs(dataset, rules, own, device)
+        if isinstance(dataset, datasets.Dataset):
+            return _scan_arrow(dataset, rules, names)
+        with reading(dataset, device):
+            return _scan_blocks(_python_blocks(dataset, names), rules)
+    except CannotUndo as error:
+        return Scan(0, [], f"reading them could change the run, because {error}")
+    except Exception as error:  # They may only load in a worker. If they are broken, Trainer will say so.
+        return Scan(0, [], f"reading them here failed ({error!r})")
+
+
+def _scan_own_inputs(dataset: Any, rules: Rules, own: OwnInputs, device: torch.device) -> Scan:
+    """Only lengths are checked: the trainer has yet to put the sequences together."""
+    limit, everything = rules.inputs.tokens, range(len(dataset))
+    if limit is None or (own.cap and own.cap + own.generated <= limit):
+        return Scan(len(dataset), [])
+
+    def block(lengths: Any) -> tuple[int, dict[str, Column]]:
+        lengths = np.minimum(lengths, own.cap or np.iinfo(np.int32).max) + own.generated
+        return len(lengths), {"input_ids": Column(None, np.arange(len(lengths) + 1), lengths)}
+
+    if own.measure:
+        with untouched(dataset, own.measure, device=device):
+            return _scan_blocks(
+                (block(own.measure(rows)) for rows in row_blocks(dataset, everything, PYTHON_SECONDS)), rules
+            )
+    tables = stored_blocks(
+        dataset, sorted({name for parts in own.joined for name in parts}), everything, np.inf
+    )
+    sums = (
+        [sum(pc.list_value_length(table[name]).to_numpy() for name in parts) for parts in own.joined]
+        for table in tables
+    )
+    return _scan_blocks((block(np.max(lengths, axis=0)) for lengths in sums), rules)
 
 
 def _scan_arrow(dataset: datasets.Dataset, rules: Rules, names: list[str]) -> Scan:
@@ -55,7 +92,7 @@ def _scan_arrow(dataset: datasets.Dataset, rules: Rules, names: list[str]) -> Sc
         return Scan(0, [])
     table, mapping = dataset.data.table.select(names), dataset._indices
     if mapping is not None and len(dataset) < _SPARSE_SELECTION * len(table):
-        selected = dataset.with_format("arrow", columns=names).iter(ARROW_BLOCK_ROWS)
+        selected = stored_blocks(dataset, names, range(len(dataset)), np.inf)
         return _scan_blocks((b for part in selected for b in _arrow_blocks(part.combine_chunks())), rules)
     stored = _scan_blocks(_arrow_blocks(table), rules)
     if mapping is None:
@@ -91,25 +128,16 @@ def _through_mapping(stored: Offenders, mapping: Any, stored_rows: int) -> Offen
 
 
 def _python_blocks(dataset: Any, names: list[str]) -> Iterator[tuple[int, dict[str, Column]]]:
-    deadline = time.monotonic() + (np.inf if isinstance(dataset, list | tuple) else PYTHON_SECONDS)
-    start, size = 0, len(dataset)
-    while start < size and time.monotonic() < deadline:
-        # Blocks start small, to see early that rows are slow or hold no tokens.
-        stop = min(size, start + min(start + 1, PYTHON_BLOCK_ROWS))
-        try:
-            rows = [_checked_cells(dataset[index], names) for index in range(start, stop)]
-            present = [name for name in names if all(name in row for row in rows)]
-            block = {name: from_rows([row[name] for row in rows]) for name in present}
-        except Exception:
-            return  # It may only work in a loader worker. If it is broken, Trainer will say so.
-        if "input_ids" not in block:
+    seconds = np.inf if isinstance(dataset, list | tuple) else PYTHON_SECONDS
+    for rows in row_blocks(dataset, range(len(dataset)), seconds):
+        present = [
+            name
+            for name in names
+            if all(isinstance(row, Mapping) and row.get(name) is not None for row in rows)
+        ]
+        if "input_ids" not in present:
             return
-        yield stop - start, block
-        start = stop
-
-
-def _checked_cells(row: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    return {name: row[name] for name in names if row.get(name) is not None}
+        yield len(rows), {name: from_rows([row[name] for row in rows]) for name in present}
 
 
 def _scan_blocks(blocks: Iterable[tuple[int, dict[str, Column]]], rules: Rules) -> Scan:

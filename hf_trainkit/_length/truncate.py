@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from hf_trainkit._length.columns import is_sequence
-from hf_trainkit._length.layout import Layout
 from hf_trainkit._length.rules import LABEL_COLUMNS, Rules
+from hf_trainkit._length.special_tokens import SpecialTokens
 from hf_trainkit._length.structure import MEDIA_INPUTS
 from hf_trainkit._trainer.labels import IGNORED
 
-Row = Mapping[str, Any]
+Example = Mapping[str, Any]
 
 SPAN_COLUMNS = ("start_positions", "end_positions")
 # TRL's collators make labels from these.
@@ -44,7 +44,7 @@ class Truncator:
     """Its methods return new rows and batches, and change none that they are given."""
 
     rules: Rules
-    layout: Layout
+    special_tokens: SpecialTokens
 
     def cut_row(self, row: Any) -> tuple[Any, int]:
         """Return the row within the limits, and how many tokens it lost, not counting padding."""
@@ -72,7 +72,7 @@ class Truncator:
             result[name] = _stack(cells, arrays[name])
         return result, [lost for _, lost in cuts]
 
-    def _cut_inputs(self, row: Row) -> tuple[Row, int]:
+    def _cut_inputs(self, row: Example) -> tuple[Example, int]:
         cells, limit = row.get("input_ids"), self.rules.inputs.tokens
         if cells is None or limit is None or not is_sequence(cells) or not len(cells):
             return row, 0
@@ -84,7 +84,7 @@ class Truncator:
         aligned = {name: cell for name, cell in row.items() if self._follows_inputs(name, cell, len(ids))}
         mask = _numbers(aligned["attention_mask"]) if "attention_mask" in aligned else None
         start, stop = _unpadded(
-            mask != 0 if mask is not None and mask.ndim == 1 else ids != self.layout.pad_id
+            mask != 0 if mask is not None and mask.ndim == 1 else ids != self.special_tokens.pad_id
         )
         spans = self._sequences(row, start, stop)
         types = _numbers(aligned["token_type_ids"]) if "token_type_ids" in aligned else None
@@ -108,7 +108,7 @@ class Truncator:
         result.update(_moved_answer(row, keep, len(ids)))
         return result, stop - start - sum(map(len, kept))
 
-    def _cut_choices(self, row: Row, limit: int) -> tuple[Row, int]:
+    def _cut_choices(self, row: Example, limit: int) -> tuple[Example, int]:
         lengths = [len(choice) for choice in row["input_ids"]]
         if max(lengths) <= limit:
             return row, 0
@@ -121,7 +121,7 @@ class Truncator:
         result = {name: _stack([choice[name] for choice, _ in cuts], row[name]) for name in names}
         return {**row, **result}, sum(lost for _, lost in cuts)
 
-    def _cut_decoder_text(self, row: Row) -> tuple[Row, int]:
+    def _cut_decoder_text(self, row: Example) -> tuple[Example, int]:
         limit = self.rules.decoder.tokens if self.rules.decoder else None
         main = next(
             (name for name in (*LABEL_COLUMNS, "decoder_input_ids") if is_sequence(row.get(name))), None
@@ -132,7 +132,7 @@ class Truncator:
         if ids.ndim != 1:
             return row, 0
         # Only from the right: -100 at the start marks a prompt, which the decoder still reads.
-        stop = _unpadded((ids != IGNORED) & (ids != self.layout.pad_id))[1]
+        stop = _unpadded((ids != IGNORED) & (ids != self.special_tokens.pad_id))[1]
         kept = self._keep(ids[:stop], limit, None, False)
         keep = _with_padding(kept, 0, stop, len(ids), limit)
         result = dict(row)
@@ -148,7 +148,7 @@ class Truncator:
     def _keep(self, ids: np.ndarray, limit: int, types: np.ndarray | None, may_be_pair: bool) -> np.ndarray:
         if len(ids) <= limit:
             return np.arange(len(ids))
-        keep = self.layout.keep(ids, limit, types, may_be_pair)
+        keep = self.special_tokens.keep(ids, limit, types, may_be_pair)
         if len(keep) > limit or not len(keep):
             raise HarmfulCut(_NO_ROOM)
         return keep
@@ -161,7 +161,7 @@ class Truncator:
             return not _is_decoders(name)
         return not (self.rules.one_label_per_row and name in LABEL_COLUMNS)
 
-    def _sequences(self, row: Row, start: int, stop: int) -> list[tuple[int, int]]:
+    def _sequences(self, row: Example, start: int, stop: int) -> list[tuple[int, int]]:
         """Return the span of each sequence in the row: several if it is packed."""
         inner: Any = []
         if self.rules.reads_positions and _is_packing(row.get("seq_lengths"), stop - start):
@@ -173,7 +173,7 @@ class Truncator:
         return list(pairwise([start, *map(int, inner), stop]))
 
     def _refuse_lost_supervision(
-        self, aligned: Row, ids: np.ndarray, keep: np.ndarray, spans: list[tuple[int, int]]
+        self, aligned: Example, ids: np.ndarray, keep: np.ndarray, spans: list[tuple[int, int]]
     ) -> None:
         marks = [_numbers(aligned[name]) != IGNORED for name in LABEL_COLUMNS if name in aligned]
         marks += [_numbers(aligned[name]) != 0 for name in SUPERVISION_MASKS if name in aligned]
@@ -182,13 +182,13 @@ class Truncator:
                 continue
             for start, stop in spans:
                 # A closing token that stayed is no answer, and nothing predicts a causal model's first token.
-                supervised[start + self.layout.text_span(ids[start:stop])[1] : stop] = False
+                supervised[start + self.special_tokens.text_span(ids[start:stop])[1] : stop] = False
                 supervised[start : start + self.rules.causal] = False
             if supervised.any() and not supervised[keep].any():
                 raise HarmfulCut(_LOST_LABELS)
 
 
-def _moved_answer(row: Row, keep: np.ndarray, length: int) -> dict[str, Any]:
+def _moved_answer(row: Example, keep: np.ndarray, length: int) -> dict[str, Any]:
     if any(row.get(name) is None for name in SPAN_COLUMNS):
         return {}
     starts, ends = (_numbers(row[name]) for name in SPAN_COLUMNS)

@@ -1,14 +1,17 @@
 """Calling `generate` on a Trainer's model, whose weights may be spread over the ranks."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from transformers import Trainer
 
 from hf_trainkit._trainer.ranks import is_distributed
 from hf_trainkit._trainer.sharding import is_sharded
+from hf_trainkit._trainer.swapping import swapped
 
 
 def needs_every_rank(trainer: Trainer) -> bool:
@@ -25,7 +28,7 @@ def ready_to_generate(trainer: Trainer) -> Iterator[dict[str, Any]]:
         if dist.is_available():
             from torch.distributed.fsdp import FullyShardedDataParallel
 
-            model = trainer.model
+            model: Any = trainer.model
             # `generate` goes round the outermost wrapper's forward, which gathers the embeddings.
             # The layers gather their own weights, so the whole model is never on one device.
             if isinstance(model, FullyShardedDataParallel):
@@ -35,3 +38,19 @@ def ready_to_generate(trainer: Trainer) -> Iterator[dict[str, Any]]:
                 stack.callback(model.reshard)
         # A rank that has finished must go on with forward passes until all have.
         yield {"synced_gpus": needs_every_rank(trainer)}
+
+
+@contextmanager
+def with_attention_masks(model: torch.nn.Module) -> Iterator[None]:
+    """Suspend the hooks with which Accelerate's context parallelism drops every attention mask."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            hooks = module._forward_pre_hooks
+            kept = OrderedDict(
+                (key, hook)
+                for key, hook in hooks.items()
+                if "context_parallel" not in getattr(hook, "__qualname__", "")
+            )
+            if len(kept) < len(hooks):
+                stack.enter_context(swapped(module, _forward_pre_hooks=kept))
+        yield

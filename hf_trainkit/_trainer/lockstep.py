@@ -4,21 +4,17 @@ Left alone, the other ranks wait in their next collective, and die of a timeout 
 """
 
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
-from functools import lru_cache
 from itertools import islice
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import broadcast_object_list
 from transformers import TrainingArguments
 
-from hf_trainkit._trainer.ranks import on_any_rank, raise_on_every_rank
+from hf_trainkit._trainer.ranks import highest_vote, raise_on_every_rank
 
 _DONE, _LOADED, _FAILED = range(3)
-_CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
 class Lockstep:
@@ -60,7 +56,7 @@ class Lockstep:
     def _agree(self, state: int, error: Exception | None) -> int:
         if self._dispatched:
             return state
-        highest = _highest_vote(_FAILED if error else state, self._args)
+        highest = highest_vote(_FAILED if error else state, self._args)
         if highest == _FAILED:
             raise_on_every_rank(error)
         return highest
@@ -78,27 +74,21 @@ def _raise(error: Exception) -> NoReturn:
     raise error
 
 
-def _highest_vote(vote: int, args: TrainingArguments) -> int:
-    group = _host_group(dist.group.WORLD, args.device)
-    if group is None:
-        votes = torch.tensor([vote], device=args.device)
-        dist.all_reduce(votes, dist.ReduceOp.MAX)
-        return int(votes)
-    votes = torch.tensor([vote], device="cpu")
-    options: Any = dist.AllreduceOptions()
-    # Rank 0 may be busy with a checkpoint for far longer than connecting may take.
-    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=args.ddp_timeout)
-    group.allreduce([votes], options).wait()
-    return int(votes)
+class FirstPassInLockstep:
+    """Only Trainer's own pass: callbacks are handed this loader too, and may read it on one rank alone."""
 
+    def __init__(self, loader: Any, lockstep: Lockstep) -> None:
+        self._loader = loader
+        self._lockstep: Lockstep | None = lockstep
 
-@lru_cache(maxsize=1)
-def _host_group(world: object, device: torch.device) -> Any:
-    """Return a group that talks between CPUs, so that a vote waits for no device; None if Gloo cannot."""
-    if on_any_rank(not dist.is_gloo_available(), device):
-        return None
-    try:
-        group = dist.new_group(backend="gloo", timeout=_CONNECT_TIMEOUT)
-    except RuntimeError:
-        group = None
-    return None if on_any_rank(group is None, device) else group
+    def __iter__(self) -> Iterator[Any]:
+        lockstep, self._lockstep = self._lockstep, None
+        return lockstep.whole_pass(self._loader) if lockstep else iter(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader":
+            raise AttributeError(name)
+        return getattr(self._loader, name)

@@ -2,13 +2,24 @@
 
 import atexit
 import os
+import re
 import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from transformers import TrainingArguments
+
+from hf_trainkit._log import get_logger
+
+logger = get_logger(__name__)
 
 T = TypeVar("T")
+_PATIENCE_SECONDS = 60
+_COLLECTIVES = re.compile(r"torch[/\\](distributed|autograd)[/\\]|parallel[/\\]distributed")
 
 
 def is_distributed() -> bool:
@@ -20,13 +31,45 @@ def is_main_process() -> bool:
     return dist.get_rank() == 0 if is_distributed() else os.environ.get("RANK", "0") == "0"
 
 
-def on_any_rank(flag: bool, device: torch.device) -> bool:
-    """Return whether any rank passed True. On several devices this waits for the device."""
+def highest_vote(vote: int, args: TrainingArguments, seconds: float | None = None) -> int:
+    """Return the highest of the ranks' numbers. It goes between CPUs, so it waits for no device."""
     if not is_distributed():
-        return flag
-    votes = torch.tensor(int(flag), device=device)
-    dist.all_reduce(votes)
-    return bool(votes)
+        return vote
+    group = _host_group(dist.group.WORLD, args.device)
+    if group is None:
+        return _highest_on_device(vote, args.device)
+    votes = torch.tensor([vote], device="cpu")
+    options: Any = dist.AllreduceOptions()
+    # Rank 0 may be busy with a checkpoint for far longer than connecting may take.
+    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=seconds or args.ddp_timeout)
+    group.allreduce([votes], options).wait()
+    return int(votes)
+
+
+def on_any_rank(flag: bool, args: TrainingArguments) -> bool:
+    return bool(highest_vote(int(flag), args))
+
+
+def attempt_together(work: Callable[[], T], args: TrainingArguments) -> T | Exception:
+    """Do `work`, which may use collectives. Every rank gets its result, or every rank gets an error.
+
+    If it fails on some ranks while the others wait for them inside it, nothing can go on, and this raises.
+    """
+    on_any_rank(False, args)  # The ranks start together, so that the wait below measures only the work.
+    try:
+        result = work()
+    except Exception as error:
+        try:
+            highest_vote(1, args, _PATIENCE_SECONDS)
+        except RuntimeError:
+            raise error from None
+        return error
+    return RuntimeError("it failed on another rank") if on_any_rank(False, args) else result
+
+
+def is_waiting_for_ranks(files: list[str]) -> bool:
+    """Judge by the files of a thread's frames, the innermost first. A backward pass ends in a collective."""
+    return is_distributed() and any(file == __file__ or _COLLECTIVES.search(file) for file in files[:4])
 
 
 def from_every_rank(value: T) -> list[T]:
@@ -43,6 +86,25 @@ def raise_on_every_rank(error: BaseException | None) -> None:
     errors = from_every_rank(error)
     if first := error or next(filter(None, errors), None):
         raise first
+
+
+def _highest_on_device(vote: int, device: torch.device) -> int:
+    votes = torch.tensor([vote], device=device)
+    dist.all_reduce(votes, dist.ReduceOp.MAX)
+    return int(votes)
+
+
+@lru_cache(maxsize=1)
+def _host_group(world: object, device: torch.device) -> Any:
+    """Return a group that talks between CPUs, or None if Gloo cannot."""
+    if _highest_on_device(not dist.is_gloo_available(), device):
+        return None
+    try:
+        group = dist.new_group(backend="gloo", timeout=timedelta(seconds=_PATIENCE_SECONDS))
+    except RuntimeError as error:
+        logger.info("Gloo cannot connect (%s), so the ranks agree on their devices, which is slower.", error)
+        group = None
+    return None if _highest_on_device(group is None, device) else group
 
 
 @atexit.register

@@ -1,6 +1,6 @@
 """Listing special tokens, which versions 4 and 5 of transformers name and save differently."""
 
-from transformers import PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
 
 
 def list_as_special(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
@@ -10,5 +10,7 @@ def list_as_special(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> No
         tokenizer.additional_special_tokens = [*tokenizer.additional_special_tokens, *missing]
         return
     # Version 5 saves unnamed ones as a list, on which version 4 fails to load the tokenizer.
-    named = {f"special_{tokenizer.convert_tokens_to_ids(token)}_token": token for token in missing}
+    named: dict[str, str | AddedToken] = {
+        f"special_{tokenizer.convert_tokens_to_ids(token)}_token": token for token in missing
+    }
     tokenizer._set_model_specific_special_tokens(named)

@@ -17,5 +17,6 @@ def stored_state(state: TrainerState, owner: str) -> dict[str, Any]:
 
     Every checkpoint saves it as it then is, so it must hold only JSON values.
     """
-    ours = state.stateful_callbacks.setdefault(STATE_KEY, {"version": FORMAT_VERSION})
+    by_owner: Any = state.stateful_callbacks  # a dict, whatever its annotation says
+    ours = by_owner.setdefault(STATE_KEY, {"version": FORMAT_VERSION})
     return ours.setdefault(owner, {})

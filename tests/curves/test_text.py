@@ -1,15 +1,17 @@
 import pytest
-from transformers import TrainerCallback
 
 from hf_trainkit import CombinedTensorBoardCallback
-from hf_trainkit._curves.text import write_text
+from hf_trainkit._sinks.text import tensorboard_for_text
+from hf_trainkit._trainer.subscriber import Subscriber
 from tests.support.curves import runs_under, warnings_in, written
+from tests.support.health import twisted, watched
 from tests.support.trainers import classifier_trainer
 
 
-class Remarks(TrainerCallback):
+class Remarks(Subscriber):
     def on_train_begin(self, args, state, control, **kwargs):
-        write_text(self, args, state, "remark", "Hi <EOL>\n*there*")
+        with tensorboard_for_text(self._find_trainer()) as sink:
+            sink.write_text("remark", "Hi <EOL>\n*there*", state.global_step)
 
     on_train_end = on_train_begin
 
@@ -26,13 +28,12 @@ def test_text_is_shown_literally_beside_the_curves_if_there_are_any(tmp_path, ot
 
 def test_text_that_cannot_be_written_stops_nothing(tmp_path, caplog):
     (tmp_path / "runs").touch()
-    trainer = classifier_trainer(tmp_path, [Remarks], max_steps=2)
-    trainer.train()
+    _, trainer = watched(twisted("softmax", max_steps=2), tmp_path)
     assert trainer.state.global_step == 2
-    assert len(warnings_in(caplog)) == 1
+    assert sum("Cannot write findings" in warning for warning in warnings_in(caplog)) == 1
 
 
 def test_text_cannot_put_off_the_error_for_an_unwritable_log_dir(tmp_path):
     (tmp_path / "runs").touch()
     with pytest.raises(OSError, match="Pass a writable folder"):
-        classifier_trainer(tmp_path, [Remarks, CombinedTensorBoardCallback]).train()
+        watched(twisted("softmax", also=[CombinedTensorBoardCallback]), tmp_path)

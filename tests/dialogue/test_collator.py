@@ -72,7 +72,7 @@ def test_a_vocabulary_in_several_slices_is_exact(monkeypatch, onednn):
 
 def test_the_layout_for_accelerators_is_exact(monkeypatch):
     monkeypatch.setattr(gpt2, "attends_row_by_row", lambda device: False)
-    monkeypatch.setattr(cpu_kernels, "suits", lambda tensor: False)
+    monkeypatch.setattr(cpu_kernels, "is_cpu_float32", lambda tensor: False)
     assert_fast_equals_plain(tiny_gpt2(), uneven_rows(4).to_list())
 
 
@@ -250,10 +250,18 @@ def test_mistakes_name_the_fix():
         DialogueCollator(TOKENIZER)([{"input_ids": [1, 2], "labels": [1]}])
 
 
-def test_two_ranks_give_one_process_its_loss_eval_loss_and_weights(tmp_path):
+def test_two_ranks_get_the_padded_paths_result_whichever_path_each_takes(tmp_path):
     code, output = run_on_two_ranks("-m", "tests.support.fast_path", tmp_path)
     assert code == 0, output
     alone = outcome(gpt2_trainer(tmp_path, tiny_gpt2(), fast=False, gradient_accumulation_steps=2))
-    assert alone["eval_loss"]
     for rank in (0, 1):
-        torch.testing.assert_close(torch.load(tmp_path / f"rank{rank}.pt"), alone, atol=1e-5, rtol=1e-4)
+        outcomes = torch.load(tmp_path / f"rank{rank}.pt", weights_only=False)
+        assert [paths for _, paths in outcomes.values()] == [
+            {"padded"},
+            {"flat"},
+            {"flat" if rank else "padded"},
+        ]
+        for result, _ in outcomes.values():
+            assert result["eval_loss"]
+            torch.testing.assert_close(result, outcomes["plain"][0], atol=1e-5, rtol=1e-4)
+            torch.testing.assert_close(result["weights"], alone["weights"], atol=1e-5, rtol=1e-4)

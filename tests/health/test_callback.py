@@ -1,6 +1,5 @@
 import copy
 import gc
-import logging
 import os
 import pickle
 import threading
@@ -145,7 +144,6 @@ def test_model_and_callback_pickle_at_any_time(tmp_path):
     trainer.train()
     assert len(copies) == 2
     assert not trainer.model._forward_hooks
-    assert "compute_loss" not in vars(trainer)
     assert copy.deepcopy(callback).findings == []
 
 
@@ -155,15 +153,12 @@ class Crashing(Net):
 
 
 def test_failed_run_leaves_no_hook_no_alarm_and_no_hold_on_the_model(tmp_path):
-    callback = TrainingHealthCallback(stall_seconds=0.1)
+    callback, threads = TrainingHealthCallback(), set(threading.enumerate())
     trainer = run(tmp_path, [callback], model=Crashing)
     with pytest.raises(RuntimeError, match="the user's own error"):
         trainer.train()
     assert not trainer.model._forward_hooks
-    for thread in threading.enumerate():
-        if thread.name == "hf_trainkit watchdog":
-            thread.join(timeout=30)
-            assert not thread.is_alive()
+    assert set(threading.enumerate()) <= threads
     model = weakref.ref(trainer.model)
     del trainer
     gc.collect()
@@ -199,11 +194,10 @@ def test_unusual_output_is_no_trouble(tmp_path):
 
 
 def test_probe_that_fails_steps_aside_and_the_others_go_on(tmp_path, monkeypatch, caplog):
-    caplog.set_level(logging.DEBUG, "hf_trainkit")
     monkeypatch.setattr(base.LiveRun, "rates", lambda _: 1 / 0)
     callback, trainer = watched(twisted("softmax"), tmp_path)
     assert (codes(callback.findings), trainer.state.global_step) == (["softmax-twice"], 40)
-    assert "WeightsReset steps aside" in caplog.text
+    assert "skips weights-reset: it cannot work on this run (ZeroDivisionError" in caplog.text
 
 
 def test_ordinary_step_reads_nothing_from_the_device(tmp_path):

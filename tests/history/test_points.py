@@ -3,9 +3,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from hf_trainkit._history.points import as_number, entry_points
-from hf_trainkit._history.timeline import Timeline
+from hf_trainkit._history.history import History
+from hf_trainkit._history.points import as_number, place_keys
+from hf_trainkit._history.series import Series
 
 CLOSING = {"train_runtime": 1.0, "train_samples_per_second": 2.0, "total_flos": 3.0, "train_loss": 4.0}
 
@@ -16,8 +19,7 @@ def evaluation(prefix, **metrics):
 
 
 def places(entry):
-    """Return where each key goes. The values are replaced by the keys to tell."""
-    return {point.value: (point.split, point.tag) for point in entry_points({key: key for key in entry}, 1)}
+    return {key: (split, f"{group}/{metric}") for key, (split, group, metric) in place_keys(entry).items()}
 
 
 @pytest.mark.parametrize(
@@ -65,9 +67,7 @@ def test_nan_is_a_number():
 
 
 def losses(history, restored_step=None):
-    timeline = Timeline()
-    timeline.restored_step = restored_step
-    points = timeline.replay(entry | {"step": step} for step, entry in history)
+    points = History(restored_step=restored_step).replay(entry | {"step": step} for step, entry in history)
     return [(point.split, point.group, point.step) for point in points if point.metric == "loss"]
 
 
@@ -85,3 +85,23 @@ def test_scores_of_restored_weights_go_to_their_step_or_to_the_summary():
     history = [(8, evaluation("eval", loss=2.0)), (8, CLOSING), *late]
     expected = [("eval", "combined", 8), ("eval", "summary", 4), ("test", "combined", 4)]
     assert losses(history, restored_step=4) == expected
+
+
+def test_a_nan_that_trainer_logs_as_zero_is_nan_in_the_points_and_in_the_series():
+    history = History()
+    hidden, real = (
+        history.add({"loss": 0.0, "grad_norm": math.nan}, 1),
+        history.add({"loss": 0.0, "grad_norm": 0}, 2),
+    )
+    assert math.isnan(hidden[0].value)
+    assert math.isnan(history.get("loss").values[0])
+    assert real[0].value == history.get("loss").values[1] == 0
+
+
+@given(st.lists(st.floats(-9, 9), min_size=1, max_size=300), st.integers(4, 40))
+def test_thinning_keeps_both_ends_and_both_extremes(values, most):
+    thin = Series("train", "combined", "loss", list(range(len(values))), values).thinned(most)
+    assert len(thin.steps) <= most
+    assert thin.values == [values[step] for step in thin.steps]
+    assert (thin.steps[0], thin.steps[-1]) == (0, len(values) - 1)
+    assert (min(thin.values), max(thin.values)) == (min(values), max(values))

@@ -69,7 +69,7 @@ def test_a_long_row_that_was_filtered_out_raises_nothing(tmp_path):
 
 def test_a_slow_dataset_is_left_to_the_batches(tmp_path, monkeypatch, caplog):
     clock = iter(range(0, 1000, 12))
-    monkeypatch.setattr(scan, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr("hf_trainkit._data.rows.time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     with pytest.raises(SequenceLengthError, match="in a training batch"):
         guarded_trainer(tmp_path, ByIndex(rows(long={15: 40}))).train()
     assert said(caplog) == ["Scanned 3 of 16 training rows. The rest are checked as they are loaded."]

@@ -20,8 +20,8 @@ from transformers import (
 )
 
 from hf_trainkit import LengthLimit, SequenceLengthError, SequenceLengthGuardCallback
-from hf_trainkit._length.layout import read_layout
 from hf_trainkit._length.rules import Rules, read_rules
+from hf_trainkit._length.special_tokens import read_special_tokens
 from hf_trainkit._length.truncate import Truncator
 from tests.support.length import (
     CLS,
@@ -66,12 +66,14 @@ def test_truncation_equals_the_tokenizers_own(name, texts, limit, side, padding_
     tokenizer.truncation_side, tokenizer.padding_side = side, padding_side or "right"
     options = {"padding": "max_length" if padding_side else False, "return_special_tokens_mask": True}
     whole = tokenizer(*texts, **options, **({"max_length": 400} if padding_side else {}))
-    cut, _ = Truncator(Rules("Model", LengthLimit(limit, True, "")), read_layout(tokenizer)).cut_row(whole)
+    cut, _ = Truncator(Rules("Model", LengthLimit(limit, True, "")), read_special_tokens(tokenizer)).cut_row(
+        whole
+    )
     assert dict(cut) == dict(tokenizer(*texts, **options, truncation=True, max_length=limit))
 
 
 def truncator(model, tokenizer=None, max_length=None):
-    return Truncator(read_rules(model, tokenizer, max_length, False), read_layout(tokenizer))
+    return Truncator(read_rules(model, tokenizer, max_length, False), read_special_tokens(tokenizer))
 
 
 @pytest.mark.parametrize("texts", [[f"w5 [SEP] {text(40)}"], [f"{text(30)} [SEP] w5", text(20)]])
@@ -85,7 +87,7 @@ def test_reading_the_layout_leaves_the_tokenizers_saved_settings():
     tokenizer = word_tokenizer()
     tokenizer("w5", truncation=True, max_length=9, padding="max_length")
     before = tokenizer.backend_tokenizer.to_str()
-    read_layout(tokenizer)
+    read_special_tokens(tokenizer)
     assert tokenizer.backend_tokenizer.to_str() == before
 
 

@@ -69,6 +69,13 @@ def outcome(trainer):
 if __name__ == "__main__":
     folder = sys.argv[1]
     sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
-    trainer = gpt2_trainer(folder, tiny_gpt2(), fast=True, gradient_accumulation_steps=2, **sizes)
-    assert trainer.args.world_size == 2
-    torch.save(outcome(trainer), f"{folder}/rank{trainer.args.process_index}.pt")
+    outcomes = {}
+    for name in ("plain", "fast", "fast on rank 1"):
+        model = tiny_gpt2()
+        trainer = gpt2_trainer(folder, model, fast=name != "plain", gradient_accumulation_steps=2, **sizes)
+        assert trainer.args.world_size == 2
+        if name == "fast on rank 1" and trainer.args.process_index == 0:
+            model.transformer.h[0].register_forward_hook(lambda *_: None)
+        layouts = record_layouts(model)
+        outcomes[name] = outcome(trainer), set(layouts)
+    torch.save(outcomes, f"{folder}/rank{trainer.args.process_index}.pt")

@@ -59,7 +59,7 @@ class SaveOnInterrupt(TrainerCallback):
 
     def _stop_if_asked(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> bool:
         # After the last step, finishing is as quick as stopping.
-        if on_any_rank(self._asked_at is not None, args.device) and state.global_step < state.max_steps:
+        if on_any_rank(self._asked_at is not None, args) and state.global_step < state.max_steps:
             self.stopped = control.should_training_stop = True
             args.load_best_model_at_end = False
             # With a limit of one, Trainer would end by deleting every checkpoint but the best.

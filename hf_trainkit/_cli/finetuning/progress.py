@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar, enable_progress_bar
 
 from hf_trainkit._cli.finetuning.folder import OWNER
 from hf_trainkit._cli.finetuning.perplexity import perplexity
-from hf_trainkit._trainer.calling import calling_trainer
+from hf_trainkit._trainer.stack import running_trainers
 from hf_trainkit._trainer.stored import stored_state
 
 
@@ -81,7 +81,7 @@ class RunNotes(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
         if not (notes := stored_state(state, OWNER)):
-            before = perplexity(calling_trainer(self), self._scored_rows)
+            before = perplexity(next(running_trainers()), self._scored_rows)
             notes.update(settings=self._settings, perplexity_before=before)
 
     def on_step_end(

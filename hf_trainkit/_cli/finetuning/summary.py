@@ -8,10 +8,10 @@ from transformers import Trainer
 
 from hf_trainkit._cli.chat_options import showable
 from hf_trainkit._cli.finetuning.folder import CURVES_FILE
-from hf_trainkit._curves.plot import plot_curves, save_figure
 from hf_trainkit._files import replacing
 from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._log import get_logger
+from hf_trainkit._report.plot import plot_curves, save_figure
 from hf_trainkit._trainer.versions import chosen_logging_dir
 
 logger = get_logger(__name__)

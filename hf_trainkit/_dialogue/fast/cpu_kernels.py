@@ -13,7 +13,7 @@ _LOGITS_PER_SLICE = 2**21
 _QUERIES_PER_SLICE = 128
 
 
-def suits(tensor: torch.Tensor) -> bool:
+def is_cpu_float32(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 

@@ -43,7 +43,7 @@ def is_untouched(module: nn.Module, kind: type) -> bool:
 
 def _has_own_head_kernel(model: Any) -> bool:
     head = model.lm_head
-    return is_untouched(head, nn.Linear) and head.bias is None and cpu_kernels.suits(head.weight)
+    return is_untouched(head, nn.Linear) and head.bias is None and cpu_kernels.is_cpu_float32(head.weight)
 
 
 def _embed(model: Any, input_ids: torch.Tensor, tokens: NeededTokens) -> torch.Tensor:
@@ -76,13 +76,13 @@ def _block(block: Any, hidden: torch.Tensor, tokens: NeededTokens, is_last: bool
 
 
 def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    if is_untouched(layer, Conv1D) and cpu_kernels.suits(layer.weight):
+    if is_untouched(layer, Conv1D) and cpu_kernels.is_cpu_float32(layer.weight):
         return cpu_kernels.Affine.apply(inputs, layer.weight, layer.bias)
     return layer(inputs)
 
 
 def _drop(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    if is_untouched(layer, nn.Dropout) and layer.training and layer.p and cpu_kernels.suits(inputs):
+    if is_untouched(layer, nn.Dropout) and layer.training and layer.p and cpu_kernels.is_cpu_float32(inputs):
         return cpu_kernels.dropout(inputs, layer.p)
     return layer(inputs)
 
@@ -109,7 +109,7 @@ def _causal_attention(attention: Any, projected: torch.Tensor) -> torch.Tensor:
     if attention.scale_attn_by_inverse_layer_idx:
         scale /= attention.layer_idx + 1
     dropout = attention.attn_dropout.p if attention.training else 0.0
-    if dropout and cpu_kernels.suits(query):
+    if dropout and cpu_kernels.is_cpu_float32(query):
         mixed = cpu_kernels.causal_attention_with_dropout(query, key, value, dropout, scale)
     else:
         mixed = functional.scaled_dot_product_attention(

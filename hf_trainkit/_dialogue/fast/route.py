@@ -13,9 +13,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Attention, GPT2B
 
 from hf_trainkit._dialogue.fast.gpt2 import is_untouched, summed_loss
 from hf_trainkit._dialogue.fast.tokens import needed_tokens
-from hf_trainkit._trainer.calling import nearest_trainer
-from hf_trainkit._trainer.labels import IGNORED
-from hf_trainkit._trainer.losses import is_evaluating_on_ranks, needs_only_loss, own_rows, shared_eval_loss
+from hf_trainkit._trainer.losses import caller_may_read_logits
 
 LOSS_ONLY = "loss_only"
 _UNDERSTOOD = {"input_ids", "attention_mask", "labels", "num_items_in_batch", "return_dict", "use_cache"}
@@ -40,14 +38,15 @@ def install_fast_path(wrapped: torch.nn.Module) -> bool:
 @functools.wraps(GPT2LMHeadModel.forward)  # Trainer reads the signature to choose the dataset's columns
 def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     is_marked = kwargs.pop(LOSS_ONLY, None) is not None
-    if is_marked and not args and not torch.compiler.is_compiling() and _is_plain_call(self, kwargs):
-        trainer = nearest_trainer()
-        if trainer is None or needs_only_loss(trainer):
-            loss = _loss(
-                self, trainer, kwargs["input_ids"], kwargs["labels"], kwargs.get("num_items_in_batch")
+    is_eager = is_marked and not args and not torch.compiler.is_compiling()
+    if is_eager and _is_plain_call(self, kwargs) and not caller_may_read_logits():
+        # Both paths give the same loss and talk to no other rank, so each rank may take its own.
+        tokens, step_targets = needed_tokens(kwargs["labels"]), kwargs.get("num_items_in_batch")
+        if count := len(tokens.targets):
+            total = summed_loss(self, kwargs["input_ids"], tokens)
+            return CausalLMOutputWithCrossAttentions(
+                loss=total / (count if step_targets is None else step_targets)
             )
-            if loss is not None:
-                return CausalLMOutputWithCrossAttentions(loss=loss)
     return GPT2LMHeadModel.forward(self, *args, **kwargs)
 
 
@@ -70,21 +69,3 @@ def _is_plain_call(model: Any, kwargs: dict[str, Any]) -> bool:
             for block in body.h
         )
     )
-
-
-def _loss(
-    model: Any, trainer: Any, input_ids: torch.Tensor, labels: torch.Tensor, step_targets: Any
-) -> torch.Tensor | None:
-    """Return what the stock forward's loss would be, or None to leave an empty batch to it."""
-    is_shared = trainer is not None and is_evaluating_on_ranks(trainer)
-    if is_shared:
-        labels = labels.clone()
-        labels[own_rows(trainer, len(labels)) :] = IGNORED
-    tokens = needed_tokens(labels)
-    count = len(tokens.targets)
-    if is_shared:
-        total = summed_loss(model, input_ids, tokens) if count else torch.zeros((), device=labels.device)
-        return shared_eval_loss(trainer, total, count, is_counted=step_targets is not None)
-    if not count:
-        return None
-    return summed_loss(model, input_ids, tokens) / (count if step_targets is None else step_targets)

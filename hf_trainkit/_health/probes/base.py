@@ -1,5 +1,6 @@
 """What a probe is, and what it may look at."""
 
+import logging
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -8,9 +9,10 @@ import torch
 from transformers import Trainer
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._history.series import Curves
+from hf_trainkit._history.history import History
 from hf_trainkit._trainer.sharding import is_sharded
-from hf_trainkit._trainer.watching import Batch
+from hf_trainkit._trainer.subscriber import Batch
+from hf_trainkit._trainer.warn_once import WarnOnce
 
 
 class LiveRun:
@@ -20,16 +22,21 @@ class LiveRun:
         # There is no event for an exception, so a strong reference would keep a failed run's memory.
         self._trainer = weakref.ref(trainer)
         self.args, self.state = trainer.args, trainer.state
-        self.curves = Curves(self.state.log_history)
+        self.history = History(self.state.log_history)
         self.sharded = is_sharded(trainer)
         self.scales_loss = bool(self.args.fp16 or getattr(trainer.accelerator, "scaler", None))
         self.warmup_steps = self.args.get_warmup_steps(self.state.max_steps)
+        self.warn = WarnOnce(__name__)
         self.step = self.state.global_step  # the step under way, or the one just done
         self._first_step = self.step
 
     @property
     def trainer(self) -> Any:
         return self._trainer()
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self.trainer.model
 
     @property
     def age(self) -> int:
@@ -41,14 +48,13 @@ class LiveRun:
         """Say whether costly probes may run: on steps 1 to 4, 8, 16 ... 512, 1024, then every 1,024th."""
         return self.age <= 4 or self.age.bit_count() == 1 or self.age % 1024 == 0
 
-    @property
-    def step_was_skipped(self) -> bool:
-        return self.scales_loss and bool(self.trainer.accelerator.optimizer_step_was_skipped)
+    def step_aside(self, code: str, reason: str, *, by_design: bool = False) -> None:
+        """Say that a check is not made. A known limit is information, and anything else is a warning."""
+        level = logging.INFO if by_design else logging.WARNING
+        self.warn(f"TrainingHealthCallback skips {code}: {reason}.", level=level, on_any_rank=not by_design)
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
-        return {
-            name: weight for name, weight in self.trainer.model.named_parameters() if weight.requires_grad
-        }
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def rates(self) -> dict[int, Any]:
         """Return the learning rate of each parameter in the optimizer, by the parameter's id."""
@@ -64,8 +70,8 @@ class LiveRun:
 class Probe:
     """Looks for one code. A method returns a finding, or None; after a finding the probe is dropped.
 
-    A probe that raises is dropped too. It must change nothing, never wait for another rank, and read
-    values from the device only on a few steps.
+    A probe that raises is dropped too, with a warning. It must change nothing, never wait for another
+    rank, and read values from the device only on a few steps.
     """
 
     code: ClassVar[str]

@@ -10,7 +10,7 @@ from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe
 from hf_trainkit._health.probes.replay import Replay, logits_of
 from hf_trainkit._health.rules.held_out import CONSTANT_FIX
-from hf_trainkit._trainer.watching import Batch
+from hf_trainkit._trainer.subscriber import Batch
 
 _MOST_ROWS, _MOST_TOKENS = 64, 16
 
@@ -41,7 +41,7 @@ class ConstantPredictions(Probe):
     def __init__(self, run: LiveRun) -> None:
         super().__init__(run)
         self._looks: deque[_Look] = deque(maxlen=3)
-        self._replay = Replay(run)
+        self._replay = Replay(run, self.code)
         self._doubtful: dict[str, Any] | None = None
 
     def wants_batch(self) -> bool:
@@ -54,7 +54,7 @@ class ConstantPredictions(Probe):
         if not isinstance(labels, torch.Tensor) or logits.ndim > 2 or labels.shape[:1] != logits.shape[:1]:
             return self._judge(logits, None)
         was_close = bool(self._looks) and self._looks[-1].close
-        if (was_close or _no_better_than_a_constant(logits, labels)) and self._replay.possible:
+        if (was_close or _no_better_than_a_constant(logits, labels)) and self._replay.is_possible():
             self._doubtful = batch.inputs  # dropout makes even a dead model's outputs differ
             return None
         return self._judge(logits, labels)

@@ -10,7 +10,7 @@ from hf_trainkit._health.probes.base import LiveRun, Probe
 from hf_trainkit._health.probes.replay import Replay
 from hf_trainkit._health.rules.training import LEAK_FIX, sudden_zero_loss
 from hf_trainkit._history.points import as_number
-from hf_trainkit._trainer.watching import Batch
+from hf_trainkit._trainer.subscriber import Batch
 
 # The model is tested once as the loss passes each of these.
 _LOW_LOSSES = (1.0, 0.3, 0.05)
@@ -31,20 +31,18 @@ class LabelLeak(Probe):
         super().__init__(run)
         self._bars = list(_LOW_LOSSES)
         self._logged_loss = float("inf")
-        self._replay = Replay(run)
+        self._replay = Replay(run, self.code)
         self._doubtful: tuple[Tokens, float] | None = None
 
     def wants_batch(self) -> bool:
-        return (
-            bool(self._bars)
-            and self._replay.possible
-            and (self.run.probing or self._logged_loss < self._bars[0])
-        )
+        return bool(self._bars) and (self.run.probing or self._logged_loss < self._bars[0])
 
     def see_training_log(self, logs: Mapping[str, Any]) -> Finding | None:
         self._logged_loss = as_number(logs["loss"]) or float("inf")
         judge_by_logs = self.run.step <= 1000 and self._logged_loss < _LOW_LOSSES[-1] and self._generates()
-        return sudden_zero_loss(self.run.curves) if judge_by_logs and not self._replay.possible else None
+        return (
+            sudden_zero_loss(self.run.history) if judge_by_logs and not self._replay.is_possible() else None
+        )
 
     def see_batch(self, batch: Batch) -> None:
         tokens = self._excerpt(batch.inputs)
@@ -54,7 +52,7 @@ class LabelLeak(Probe):
         loss = min(self._logged_loss, self._whole_loss(batch))
         if loss < self._bars[0]:
             self._bars = [bar for bar in self._bars if bar <= loss]
-            self._doubtful = (tokens, loss)
+            self._doubtful = (tokens, loss) if self._replay.is_possible() else None
 
     def after_update(self) -> Finding | None:
         if self._doubtful is None:
@@ -68,10 +66,10 @@ class LabelLeak(Probe):
         return batch.loss.detach().float().mean().item() * self.run.args.gradient_accumulation_steps
 
     def _generates(self) -> bool:
-        return getattr(self.run.trainer.model, "can_generate", bool)()
+        return getattr(self.run.model, "can_generate", bool)()
 
     def _has_encoder(self) -> bool:
-        return getattr(getattr(self.run.trainer.model, "config", None), "is_encoder_decoder", False)
+        return getattr(getattr(self.run.model, "config", None), "is_encoder_decoder", False)
 
     def _excerpt(self, inputs: dict[str, Any]) -> Tokens | None:
         """Return a few rows' worth of tokens, or None if this is no text-only language model."""

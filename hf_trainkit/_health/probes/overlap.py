@@ -1,9 +1,6 @@
 """Eval rows that are also training rows."""
 
-import copy
-import random
 import re
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from torch.utils.data import IterableDataset, Subset
 
+from hf_trainkit._data.rows import is_stream, reading, row_blocks, stored_blocks
+from hf_trainkit._data.snapshot import CannotUndo
 from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import Probe
 from hf_trainkit._history.series import is_held_out
-from hf_trainkit._trainer.randomness import preserved_random_state
+from hf_trainkit._trainer.loaders import eval_sets
 
 _SECONDS = 2.0  # for each of the two sides, however large they are
 _MOST_EVAL_ROWS = 2000
@@ -25,7 +23,6 @@ _SUBSTANTIAL = 0.1
 _MASK = "attention_mask"
 _INPUT = re.compile(r".*(input_ids|_values|_features)|image|audio")
 _NOT_INPUT = re.compile(r"labels?|label_ids|id|idx|index|.*_id|__index.*|.*mask|length|split")
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 # Each row's hash, and its number of tokens.
 Prints = tuple[np.ndarray, np.ndarray]
@@ -35,31 +32,27 @@ class EvalInTrain(Probe):
     code = "eval-in-train"
 
     def begin(self) -> Finding | None:
-        trainer = self.run.trainer
-        if not self.run.state.is_world_process_zero:
-            return None
-        given = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
-        train = self._readable(trainer.train_dataset)
-        held_out = {name: self._readable(rows) for name, rows in given.items() if is_held_out(f"eval_{name}")}
-        with preserved_random_state(self.run.args.device):
-            found = (self._compare(train, rows, name) for name, rows in held_out.items() if train and rows)
-            return next(filter(None, found), None)
-
-    def _readable(self, rows: Any) -> Any:
-        """Return rows that can be read without changing what training will read, or None."""
-        if isinstance(rows, datasets.Dataset | list | tuple):
-            return rows
-        if isinstance(rows, Subset):
-            whole = self._readable(rows.dataset)
-            return Subset(whole, rows.indices) if whole else None
-        if isinstance(rows, IterableDataset | datasets.IterableDataset) or not hasattr(rows, "__len__"):
-            return None
-        # Reading would advance its generator, or open files here that its workers would then share.
-        draws = any(isinstance(value, _GENERATORS) for value in getattr(rows, "__dict__", {}).values())
-        return None if draws or self.run.args.dataloader_num_workers else copy.copy(rows)
+        train = self.run.trainer.train_dataset
+        for split, held_out in (
+            eval_sets(self.run.trainer).items() if self.run.state.is_world_process_zero else ()
+        ):
+            if not is_held_out(split):
+                continue
+            if any(is_stream(rows) or isinstance(rows, Mapping) for rows in (train, held_out)):
+                self.run.step_aside(self.code, "it reads neither streams nor groups of sets", by_design=True)
+                continue
+            try:
+                with reading(train, self.run.args.device), reading(held_out, self.run.args.device):
+                    finding = self._compare(train, held_out, split.removeprefix("eval").removeprefix("_"))
+            except CannotUndo as error:
+                self.run.step_aside(self.code, f"reading the data could change the run, because {error}")
+                continue
+            if finding:
+                return finding
+        return None
 
     def _compare(self, train: Any, held_out: Any, name: str) -> Finding | None:
-        columns = _input_columns(_columns(train) & _columns(held_out))
+        columns = _input_columns(_columns(train) & _columns(held_out)) if len(train) and len(held_out) else []
         if not columns:
             return None
         hashes, sizes = _fingerprints(held_out, columns, _MOST_EVAL_ROWS)
@@ -97,32 +90,22 @@ def _input_columns(columns: set[str]) -> list[str]:
 
 def _fingerprints(rows: Any, columns: list[str], most: int) -> Prints:
     hashes, sizes = [], []
-    deadline = time.monotonic() + _SECONDS
     for table in _tables(rows, columns, most):
         mask = table[_MASK] if _MASK in table.column_names else None
         parts = [_hashed(table[name], mask) for name in columns]
         hashes.append(sum(part * np.uint64(2 * number + 1) for number, (part, _) in enumerate(parts)))
         sizes.append(sum(size for _, size in parts))
-        if time.monotonic() > deadline:
-            break
     return np.concatenate(hashes), np.concatenate(sizes)
 
 
 def _tables(rows: Any, columns: list[str], most: int) -> Iterator[pa.Table]:
-    """Yield up to about `most` rows, in pieces that grow for as long as they stay small in memory."""
+    """Yield up to about `most` rows, evenly spread."""
     wanted = [*columns, _MASK] if _MASK in _columns(rows) else columns
-    stored = rows.with_format("arrow", columns=wanted) if isinstance(rows, datasets.Dataset) else None
-    remaining, size = range(0, len(rows), -(-len(rows) // most)), 1
-    while remaining:
-        piece, remaining = remaining[:size], remaining[size:]
-        if stored is None:
-            read = [rows[index] for index in piece]
-            table = pa.table({name: [_plain(row[name]) for row in read] for name in wanted})
-        else:
-            table = stored[piece.start : piece.stop] if piece.step == 1 else stored[list(piece)]
-        yield table
-        if table.nbytes < 2**20:
-            size = min(size * 4, 16 if stored is None else 4096)
+    indices = range(0, len(rows), -(-len(rows) // most))
+    if isinstance(rows, datasets.Dataset):
+        return stored_blocks(rows, wanted, indices, _SECONDS)
+    blocks = row_blocks(rows, indices, _SECONDS)
+    return (pa.table({name: [_plain(row[name]) for row in block] for name in wanted}) for block in blocks)
 
 
 def _plain(value: Any) -> Any:

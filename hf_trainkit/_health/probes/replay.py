@@ -1,53 +1,71 @@
 """Running the model once more, without dropout, in a run that already looks wrong."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.modules import module as torch_module
 
+from hf_trainkit._data.untouched import untouched_model, users_hooks
 from hf_trainkit._health.probes.base import LiveRun
-from hf_trainkit._trainer.randomness import preserved_random_state
+from hf_trainkit._trainer.model import eval_mode
 from hf_trainkit._trainer.ranks import is_distributed
 
-_LIBRARIES = {"bitsandbytes", "hf_trainkit", "peft", "torch", "transformers"}
+# Their modules change nothing as they run. torch's quantisation observers, in torch.ao, do.
+_STATELESS = ("bitsandbytes.", "peft.", "torch.nn.", "transformers.")
 _LARGEST_COPY = 2**29  # bytes
 
 
 class Replay:
     """Call it after an update only: between forward and backward it could disturb the gradients.
 
-    A user's own module may change itself as it runs, or talk to other ranks. So it runs as a copy, and
-    only on a single process.
+    Any other module may change itself as it runs, or talk to other ranks. So such a model runs as a copy,
+    and only on a single process.
     """
 
-    def __init__(self, run: LiveRun) -> None:
-        self._run = run
+    def __init__(self, run: LiveRun, code: str) -> None:
+        self._run, self._code = run, code
 
-    @cached_property
-    def _is_stock(self) -> bool:
-        modules = self._run.trainer.model.modules()
-        return all(type(module).__module__.partition(".")[0] in _LIBRARIES for module in modules)
-
-    @cached_property
-    def possible(self) -> bool:
-        model = self._run.trainer.model
-        compiled = any(
-            "_orig_mod" in module._modules or module._compiled_call_impl is not None
-            for module in model.modules()
-        )
-        if self._run.sharded or compiled:
-            return False
-        size = sum(weight.nbytes for weight in model.parameters())
-        return self._is_stock or (not is_distributed() and size <= _LARGEST_COPY)
+    def is_possible(self) -> bool:
+        """Ask each time, since hooks come and go. If it is not, this says why."""
+        if obstacle := self._obstacle():
+            self._run.warn(
+                f"TrainingHealthCallback may miss {self._code}: it does not run this model a second time, "
+                f"because {obstacle}.",
+                level=logging.INFO,
+            )
+        return obstacle is None
 
     def __call__(self, inputs: Mapping[str, Any]) -> torch.Tensor | None:
         """Return the logits."""
-        model = self._run.trainer.model
-        with preserved_random_state(self._run.args.device), _eval_mode(model), torch.no_grad():
-            return logits_of((model if self._is_stock else copy.deepcopy(model))(**inputs))
+        model = self._run.model
+        with untouched_model(self._run.trainer), eval_mode(model), torch.no_grad():
+            return logits_of((model if _is_stateless(model) else copy.deepcopy(model))(**inputs))
+
+    def _obstacle(self) -> str | None:
+        model = self._run.model
+        if self._run.sharded:
+            return "its weights are spread over the ranks"
+        if any(
+            "_orig_mod" in part._modules or part._compiled_call_impl is not None for part in model.modules()
+        ):
+            return "it is compiled"
+        everywhere = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+        if everywhere or any(map(users_hooks, model.modules())):
+            return "that would call your hooks"
+        if _is_stateless(model):
+            return None
+        is_small = sum(weight.nbytes for weight in model.parameters()) <= _LARGEST_COPY
+        return None if is_small and not is_distributed() else "it has modules that may change as they run"
+
+
+def _is_stateless(model: torch.nn.Module) -> bool:
+    return all(
+        type(part).__module__.startswith(_STATELESS) and not getattr(part, "max_norm", None)
+        for part in model.modules()
+    )
 
 
 def logits_of(outputs: Any) -> torch.Tensor | None:
@@ -59,16 +77,3 @@ def logits_of(outputs: Any) -> torch.Tensor | None:
         isinstance(outputs, torch.Tensor) and outputs.is_floating_point() and outputs.ndim and outputs.numel()
     )
     return outputs.detach() if usable else None
-
-
-@contextmanager
-def _eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    # Not eval() and train(): they may merge adapters, and would forget which modules the user froze.
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

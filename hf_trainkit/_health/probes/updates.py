@@ -10,6 +10,7 @@ from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe, some_names
 from hf_trainkit._health.rules.training import ZERO_RATE_FIX
 from hf_trainkit._text import counted
+from hf_trainkit._trainer.run import loss_scale, scaler_skipped_step
 
 _ZERO_RATE_STEPS = 5
 _PATIENT_STEPS = 16
@@ -18,6 +19,7 @@ _SAMPLE_SIZE = 64
 _OFTEN_IDLE = re.compile(
     r"pooler|expert|masked_spec_embed|mask_token|visual|vision|audio_tower|modal_projector"
 )
+_SHARDED = "the weights are spread over the ranks"
 _SAME_WIDTH_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -30,7 +32,7 @@ class ZeroRate(Probe):
 
     def after_update(self) -> Finding | None:
         run = self.run
-        if run.step_was_skipped:  # the schedule waits too
+        if scaler_skipped_step(run.trainer):  # the schedule waits too
             return None
         if not run.every_rate_is_zero():
             self._in_a_row = 0
@@ -57,11 +59,18 @@ class WeightsNotUpdating(Probe):
         self._checksums: dict[str, int] = {}
         self._never_reached: set[str] = set()
         self._updates = 0
+        self._scale: float | None = None
+
+    def begin(self) -> None:
+        if self.run.sharded:
+            self.run.step_aside(self.code, _SHARDED, by_design=True)
 
     def before_update(self) -> None:
         if self.run.age == 1 and not self.run.sharded:
             self._checksums = _checksums(self.run.trainable())
             self._never_reached = set(self._checksums)
+        if self._checksums:
+            self._scale = loss_scale(self.run.trainer)
         if self._checksums and self._never_reached:
             weights = self.run.trainable()
             self._never_reached = {
@@ -71,7 +80,8 @@ class WeightsNotUpdating(Probe):
     def after_update(self) -> Finding | None:
         if not self._checksums:
             return None
-        self._updates += not (self.run.step_was_skipped or self.run.every_rate_is_zero())
+        is_skipped = self._scale is not None and (loss_scale(self.run.trainer) or 0) < self._scale
+        self._updates += not (is_skipped or self.run.every_rate_is_zero())
         return self._verdict() if self._updates == _PATIENT_STEPS else None
 
     def end(self) -> Finding | None:
@@ -145,9 +155,10 @@ class WeightsReset(Probe):
 
     def begin(self) -> None:
         if self.run.sharded:
+            self.run.step_aside(self.code, _SHARDED, by_design=True)
             return
         # Embedding(max_norm=...) rescales its rows in forward, and people clamp a lone temperature.
-        modules = self.run.trainer.model.modules()
+        modules = self.run.model.modules()
         rescaled = {id(module.weight) for module in modules if getattr(module, "max_norm", None)}
         optimized = self.run.rates().keys() - rescaled
         self._names = [
@@ -189,7 +200,7 @@ class WeightsReset(Probe):
             self._after, self._follow_up = self._sample(), False
 
     def _sample(self) -> torch.Tensor:
-        weights = dict(self.run.trainer.model.named_parameters())
+        weights = dict(self.run.model.named_parameters())
         rows = []
         for name in self._names:
             flat = weights[name].detach().reshape(-1)

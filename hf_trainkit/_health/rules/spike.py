@@ -7,7 +7,8 @@ from itertools import pairwise
 from statistics import median
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._history.series import Curves, Series
+from hf_trainkit._history.history import History
+from hf_trainkit._history.series import Series
 from hf_trainkit._text import counted
 
 _FEWEST_LOGS = 8
@@ -24,8 +25,8 @@ class _Spike:
     recovered_at: int | None = None
 
 
-def loss_spike(curves: Curves) -> Finding | None:
-    loss = curves.get("loss").finite()
+def loss_spike(history: History) -> Finding | None:
+    loss = history.get("loss").finite()
     spikes = _spikes(loss)
     if not spikes:
         return None

@@ -6,7 +6,7 @@ from itertools import takewhile
 from statistics import median
 
 from hf_trainkit._health.finding import NON_FINITE, Finding
-from hf_trainkit._history.series import Curves
+from hf_trainkit._history.history import History
 
 NON_FINITE_FIX = (
     "Resume from the last good checkpoint with a lower learning_rate, or with bf16 in place of fp16. Look "
@@ -24,8 +24,8 @@ LEAK_FIX = (
 _MOST_SKIPPED_STEPS = 30
 
 
-def non_finite_training(curves: Curves) -> Finding | None:
-    loss, norm = curves.get("loss"), curves.get("grad_norm")
+def non_finite_training(history: History) -> Finding | None:
+    loss, norm = history.get("loss"), history.get("grad_norm")
     # Broken weights stay broken, whereas the gradient is finite again after a step that fp16 skipped.
     broken = _trailing(norm.values, lambda value: not math.isfinite(value))
     since = norm.steps[-broken] if broken else math.inf
@@ -54,31 +54,31 @@ def non_finite_training(curves: Curves) -> Finding | None:
     return None
 
 
-def zero_learning_rate(curves: Curves) -> Finding | None:
-    rate, norm = curves.get("learning_rate"), curves.get("grad_norm")
+def zero_learning_rate(history: History) -> Finding | None:
+    rate, norm = history.get("learning_rate"), history.get("grad_norm")
     zeros = _trailing(rate.values, lambda value: value == 0)
     # The schedule waits at its start while fp16 skips steps.
     steps = [step for step in rate.steps[len(rate.steps) - zeros :] if math.isfinite(norm.at(step) or 0)]
-    if len(steps) < 2 or steps[-1] - steps[0] < max(4, 0.02 * steps[-1]) or _learns_after(curves, steps[0]):
+    if len(steps) < 2 or steps[-1] - steps[0] < max(4, 0.02 * steps[-1]) or _learns_after(history, steps[0]):
         return None
     evidence = f"The learning rate is 0 in all {len(steps):,} logs from step {steps[0]:,} to {steps[-1]:,}."
     return Finding("zero-learning-rate", steps[0], evidence, ZERO_RATE_FIX)
 
 
-def _learns_after(curves: Curves, step: int) -> bool:
+def _learns_after(history: History, step: int) -> bool:
     """Trainer logs the first parameter group's rate only, and the others may be above 0."""
-    for line in curves.held_out():
+    for line in history.held_out():
         scores = [value for at, value in zip(line.steps, line.values, strict=True) if at >= step]
         if line.metric == "loss" and len(scores) > 1:
             return scores[-1] < 0.98 * scores[0]
-    loss = curves.get("loss")
+    loss = history.get("loss")
     values = [value for at, value in zip(loss.steps, loss.values, strict=True) if at > step]
     half = len(values) // 2
     return half > 1 and median(values[half:]) < 0.8 * median(values[:half])
 
 
-def zero_gradient(curves: Curves) -> Finding | None:
-    norm = curves.get("grad_norm")
+def zero_gradient(history: History) -> Finding | None:
+    norm = history.get("grad_norm")
     if len(norm.steps) < 3 or norm.steps[-1] < 10 or any(norm.values):
         return None
     return Finding(
@@ -89,9 +89,9 @@ def zero_gradient(curves: Curves) -> Finding | None:
     )
 
 
-def sudden_zero_loss(curves: Curves) -> Finding | None:
+def sudden_zero_loss(history: History) -> Finding | None:
     """For language models only: text that has not been seen before cannot be predicted this well."""
-    loss, epoch = curves.get("loss"), curves.get("epoch")
+    loss, epoch = history.get("loss"), history.get("epoch")
     for index, step in enumerate(loss.steps):
         if step > 1000 or (epoch.at(step) or 0) > 1:
             break

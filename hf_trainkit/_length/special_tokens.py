@@ -4,16 +4,20 @@
 opening          middle            closing
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+
+from hf_trainkit._data.untouched import untouched
+from hf_trainkit._log import get_logger
+
+logger = get_logger(__name__)
 
 
 @dataclass(frozen=True)
-class Template:
+class Frame:
     opening: int = 0
     middle: tuple[int, ...] = ()
     closing: int = 0
@@ -21,11 +25,11 @@ class Template:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SpecialTokens:
     """The defaults stand for no tokenizer: the end is cut off."""
 
-    single: Template = Template()
-    pair: Template | None = None
+    single: Frame = Frame()
+    pair: Frame | None = None
     special_ids: frozenset[int] = frozenset()
     pad_id: int | None = None
     cuts_left: bool = False
@@ -46,18 +50,18 @@ class Layout:
             [everything[:start], self._shorten(everything[start:stop], room), everything[stop:]]
         )
 
-    def text_span(self, ids: np.ndarray, template: Template | None = None) -> tuple[int, int]:
+    def text_span(self, ids: np.ndarray, frame: Frame | None = None) -> tuple[int, int]:
         """Return where the opening special tokens end, and where the closing ones start."""
-        template = template or self.single
-        start = self._special_run(ids[: template.opening])
+        frame = frame or self.single
+        start = self._special_run(ids[: frame.opening])
         # At least one, for the end token that users add where the tokenizer adds none.
-        return start, len(ids) - self._special_run(ids[start:][::-1][: max(template.closing, 1)])
+        return start, len(ids) - self._special_run(ids[start:][::-1][: max(frame.closing, 1)])
 
     def _special_run(self, ids: np.ndarray) -> int:
         return next((i for i, token in enumerate(ids.tolist()) if token not in self.special_ids), len(ids))
 
     def _keep_of_pair(
-        self, ids: np.ndarray, limit: int, types: np.ndarray | None, pair: Template
+        self, ids: np.ndarray, limit: int, types: np.ndarray | None, pair: Frame
     ) -> np.ndarray | None:
         start, stop = self.text_span(ids, pair)
         width = len(pair.middle)
@@ -104,18 +108,18 @@ class Layout:
         return indices[len(indices) - room :] if self.cuts_left else indices[:room]
 
 
-def read_layout(tokenizer: Any) -> Layout:
-    """Learn the layout from how the tokenizer encodes two short texts."""
+def read_special_tokens(tokenizer: Any) -> SpecialTokens:
+    """Learn where they stand from how the tokenizer encodes two short texts."""
     if tokenizer is None:
-        return Layout()
-    with _settings_kept(tokenizer):
-        single, added = _template(tokenizer, "a")
-        pair, added_to_pair = _template(tokenizer, "a", "a")
+        return SpecialTokens()
+    with untouched(tokenizer, device=torch.device("cpu")):
+        single, added = _frame(tokenizer, "a")
+        pair, added_to_pair = _frame(tokenizer, "a", "a")
     special_ids = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id, tokenizer.mask_token_id}
     # GPT-2's end token is its unknown token as well.
     special_ids |= added | added_to_pair | {tokenizer.eos_token_id}
-    return Layout(
-        single=single or Template(opening=1),
+    return SpecialTokens(
+        single=single or Frame(opening=1),
         pair=pair if pair and (pair.middle or pair.second_has_own_type) else None,
         special_ids=frozenset(special_ids - {None}),
         pad_id=None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id,
@@ -124,28 +128,15 @@ def read_layout(tokenizer: Any) -> Layout:
     )
 
 
-def _template(tokenizer: Any, *texts: str) -> tuple[Template | None, set[int]]:
+def _frame(tokenizer: Any, *texts: str) -> tuple[Frame | None, set[int]]:
     try:
         encoded = tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=True)
         ids, added, types = encoded["input_ids"], encoded["special_tokens_mask"], encoded["token_type_ids"]
         text = [index for index, is_added in enumerate(added) if not is_added]
         start, stop = text[0], text[-1] + 1
-    except Exception:
-        return None, set()  # Tokenizers for tables and pages take more than text.
+    except Exception as error:  # Tokenizers for tables and pages take more than text.
+        logger.debug("Cannot learn where the tokenizer puts its special tokens: %r", error)
+        return None, set()
     middle = tuple(ids[index] for index in range(start, stop) if added[index])
-    template = Template(start, middle, len(ids) - stop, types[start] != types[stop - 1])
-    return template, {token for token, is_added in zip(ids, added, strict=True) if is_added}
-
-
-@contextmanager
-def _settings_kept(tokenizer: Any) -> Iterator[None]:
-    """A fast tokenizer remembers its last call's truncation and padding, and saves them in tokenizer.json."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    truncation, padding = getattr(backend, "truncation", None), getattr(backend, "padding", None)
-    try:
-        yield
-    finally:
-        if backend is not None and truncation:
-            backend.enable_truncation(**truncation)
-        if backend is not None and padding:
-            backend.enable_padding(**padding)
+    frame = Frame(start, middle, len(ids) - stop, types[start] != types[stop - 1])
+    return frame, {token for token, is_added in zip(ids, added, strict=True) if is_added}

@@ -12,12 +12,14 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from hf_trainkit._curves.plot_lines import draw_series, mark_best, mark_non_finite, usual_gap
-from hf_trainkit._curves.plot_style import BEST, NON_FINITE, Styles, dress_panel, label
+from hf_trainkit._errors import InputError
 from hf_trainkit._files import replacing
+from hf_trainkit._history.history import History
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.run import Run, RunPath, as_path, load_run
-from hf_trainkit._history.series import Curves, Series
+from hf_trainkit._history.series import Series
+from hf_trainkit._report.plot_lines import draw_series, mark_best, mark_non_finite, usual_gap
+from hf_trainkit._report.plot_style import BEST, NON_FINITE, Styles, dress_panel, label
 
 _PANEL_INCHES = (3.9, 2.9)
 
@@ -44,9 +46,9 @@ def plot_curves(
         tail: The share of the steps to show, from the end: 0.5 leaves out the first half.
     """
     if not 0 <= smooth < 1:
-        raise ValueError(f"smooth must be at least 0 and below 1, such as 0.8, but got {smooth!r}.")
+        raise InputError(f"smooth must be at least 0 and below 1, such as 0.8, but got {smooth!r}.")
     if not 0 < tail <= 1:
-        raise ValueError(f"tail is a share of the steps, above 0 and at most 1, but got {tail!r}.")
+        raise InputError(f"tail is a share of the steps, above 0 and at most 1, but got {tail!r}.")
     plotted = _load(runs)
     panels = _panels(plotted, metrics)
     shown = [line for run in plotted for line in run.series if line.metric in panels]
@@ -80,20 +82,20 @@ def save_figure(figure: Figure, path: RunPath) -> None:
 def picture_format(path: Path) -> str:
     suffix = path.suffix.lower().removeprefix(".")
     if path.is_dir() or suffix == "pgf" or suffix not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"Cannot write a picture to {path}. Name a file that ends in .png, .pdf or .svg.")
+        raise InputError(f"Cannot write a picture to {path}. Name a file that ends in .png, .pdf or .svg.")
     return suffix
 
 
 def _load(runs: RunPath | Iterable[RunPath]) -> list[_Plotted]:
     paths = [runs] if isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable) else list(runs)
     if not paths:
-        raise ValueError("There is no run to plot. Give at least one output folder.")
+        raise InputError("There is no run to plot. Give at least one output folder.")
     loaded = [load_run(path) for path in paths]
     plotted = []
     for path, run, name in zip(paths, loaded, _distinct_names(loaded), strict=True):
-        series = list(Curves(run.history, run.best_step))
+        series = list(History(run.history, run.best_step))
         if not any(line.group == CURVE for line in series):
-            raise ValueError(
+            raise InputError(
                 f"{path} logged no loss or metric in its {run.last_step:,} steps. "
                 "Train with a smaller logging_steps (the default is 500), or with an eval_strategy."
             )
@@ -132,7 +134,7 @@ def _panels(plotted: list[_Plotted], metrics: str | Sequence[str] | None) -> lis
     for metric in wanted:
         if metric not in known:
             logged = ", ".join(sorted(set(known.values())))
-            raise ValueError(f"No run logged a metric called {metric!r}. Choose from: {logged}.")
+            raise InputError(f"No run logged a metric called {metric!r}. Choose from: {logged}.")
     return list(dict.fromkeys(known[metric] for metric in wanted))
 
 

@@ -14,7 +14,7 @@ import socket
 import time
 from collections.abc import Collection
 
-from hf_trainkit._curves.event_files import OWN_MARK, event_file_names, names_in
+from hf_trainkit._sinks.event_files import OWN_MARK, event_file_names, names_in
 
 _USUAL_SPLIT = re.compile(r"train|eval|eval_.+|test")
 _FOREIGN = ""

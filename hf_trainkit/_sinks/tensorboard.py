@@ -5,20 +5,20 @@ import textwrap
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensorboard.compat import tf
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter, summary
 
-from hf_trainkit._curves.catch_up import catch_up_events, contradicts
-from hf_trainkit._curves.event_files import OWN_MARK, DirectWriter, event_file_names, names_in, read_events
-from hf_trainkit._curves.folders import folder_name, free_folder, runs_in
 from hf_trainkit._history.points import TRAIN, Point
+from hf_trainkit._sinks.catch_up import catch_up_events, contradicts
+from hf_trainkit._sinks.event_files import OWN_MARK, AppendingWriter, event_file_names, names_in, read_events
+from hf_trainkit._sinks.folders import folder_name, free_folder, runs_in
 from hf_trainkit._text import printable
 
 
-class EventRun:
+class TensorBoardSink:
     """Takes the free folder `root/name`, or a numbered one, when it first has something to write.
 
     `borrowed` writers are the caller's: they are used for their splits and never closed.
@@ -38,12 +38,16 @@ class EventRun:
     def folder(self) -> str:
         return os.path.join(self.root, self.name)
 
+    @property
+    def text_folder(self) -> str:
+        return os.fspath(self._borrowed[TRAIN].get_logdir()) if TRAIN in self._borrowed else self.folder
+
     def continue_in(self, name: str, run_id: str) -> None:
         """Take over an earlier folder, if it still holds that run."""
         if run_id in runs_in(os.path.join(self.root, name)):
             self.name, self.id, self.has_folder = name, run_id, True
 
-    def write(self, points: Iterable[Point]) -> None:
+    def write_points(self, points: Iterable[Point]) -> None:
         for point in points:
             if isinstance(point.value, str):
                 self.writer(point.split).add_text(*_tag_and_text(point), point.step)
@@ -54,6 +58,14 @@ class EventRun:
     def write_text(self, tag: str, text: str, step: int) -> None:
         self.writer(TRAIN).add_text(tag, as_literal(text), step)
         self.flush()
+
+    def write_table(
+        self, tag: str, columns: Sequence[str], rows: Sequence[Sequence[object]], step: int
+    ) -> None:
+        blocks = (
+            "\n".join(f"{name}: {cell}" for name, cell in zip(columns, row, strict=True)) for row in rows
+        )
+        self.write_text(tag, "\n\n".join(blocks), step)
 
     def catch_up(self, history: Iterable[Point], step: int | None) -> bool:
         """Make the folder show `history`, and nothing after `step`. Return whether that took any writing."""
@@ -66,7 +78,8 @@ class EventRun:
         return has_written
 
     def contradicts(self, history: Iterable[Point]) -> bool:
-        wanted = self._events_by_split(history)
+        # Version 0.1.0 drew a hidden NaN as 0.0.
+        wanted = self._events_by_split(point for point in history if point.value == point.value)
         return any(contradicts(self._written(key), events) for key, events in wanted.items())
 
     def writer(self, split: str) -> SummaryWriter:
@@ -77,10 +90,8 @@ class EventRun:
             writer.flush()
 
     def close(self) -> None:
-        """Close the own writers. A later write starts new files, as it must after a failed one."""
-        writers, self._own = self._own, {}
-        for writer in writers.values():
-            writer.close()
+        """Let go of the own writers. A later write starts new files, as it must after a failed one."""
+        self._own = {}
 
     def _key(self, split: str) -> str:
         return split if split in self._borrowed else folder_name(split)
@@ -112,19 +123,18 @@ class EventRun:
         if not self.has_folder:
             self._own[key] = self._claim_folder(key)
         elif key not in self._own:
-            self._own[key] = DirectWriter(os.path.join(self.folder, key), self.id)
+            self._own[key] = AppendingWriter(os.path.join(self.folder, key), self.id)
         return self._own[key]
 
     def _claim_folder(self, key: str) -> SummaryWriter:
         while True:
             name = free_folder(self.root, self.name, self._borrowed)
             split_folder = os.path.join(self.root, name, key)
-            writer = DirectWriter(split_folder, self.id)
+            writer = AppendingWriter(split_folder, self.id)
             if runs_in(os.path.join(self.root, name), self._borrowed) <= {self.id}:
                 self.name, self.has_folder = name, True
                 return writer
             # A run that started in the same instant chose this folder too.
-            writer.close()
             for file in event_file_names(split_folder):
                 if file.endswith(self.id):
                     _remove(os.path.join(split_folder, file))

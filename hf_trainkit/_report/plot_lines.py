@@ -1,14 +1,15 @@
 """Drawing one series, and the marks on it."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from hf_trainkit._curves.plot_style import BEST, NON_FINITE
 from hf_trainkit._history.series import Series
+from hf_trainkit._report.plot_style import BEST, NON_FINITE
 
 _MOST_POINTS = 4000  # more than a panel has pixels
 _MOST_MARKERS = 20
@@ -20,15 +21,15 @@ def usual_gap(series: Series) -> float:
 
 def draw_series(axes: Axes, series: Series, style: dict[str, Any], smooth: float, first_step: float) -> None:
     start = bisect_left(series.steps, first_step)
-    steps, values = np.array(series.steps[start:]), np.array(series.values)
+    values = np.array(series.values)
     values[~np.isfinite(values)] = np.nan
-    if not len(steps):
+    if start == len(values):
         return
     if smooth > 0.01:
-        raw = _thinned(steps, values[start:])
+        raw = _thinned(series, values, start)
         axes.plot(*raw, color=style["color"], linewidth=0.8, alpha=0.25, zorder=1)
         values = _smoothed(values, smooth)
-    x, y = _thinned(steps, values[start:])
+    x, y = _thinned(series, values, start)
     if len(x) == 1:
         style = style | {"marker": style["marker"] or "o"}
     axes.plot(x, y, **style, markevery=1 if len(x) <= _MOST_MARKERS else len(x) // (_MOST_MARKERS // 2))
@@ -64,12 +65,6 @@ def _smoothed(values: np.ndarray, weight: float) -> np.ndarray:
     return smoothed
 
 
-def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Keep the lowest and the highest point of each stretch, so that no spike is lost."""
-    if len(steps) <= _MOST_POINTS:
-        return steps, values
-    kept = [0, len(steps) - 1]
-    for stretch in np.array_split(np.arange(len(steps)), _MOST_POINTS // 2):
-        kept += [stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]]
-    indices = np.unique(kept)
-    return steps[indices], values[indices]
+def _thinned(series: Series, values: np.ndarray, start: int) -> tuple[list[int], list[float]]:
+    shown = replace(series, steps=series.steps[start:], values=values[start:].tolist()).thinned(_MOST_POINTS)
+    return shown.steps, shown.values

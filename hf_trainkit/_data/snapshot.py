@@ -1,0 +1,274 @@
+"""Remembering all that the user's code can change in some objects, at any depth, and putting it back.
+
+dataset -> .transform -> closure -> random.Random     its state is saved
+                      -> global `calls = 3`           its binding is saved
+        -> .lines -> a generator                      cannot be rewound: CannotUndo
+"""
+
+import dis
+import io
+import mmap
+import operator
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache, partial
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hf_trainkit._data.kinds import PLAIN_TYPES, has_hidden_state, is_inert, is_users
+
+_MANY = 1024  # A container with more members holds rows, which are saved last.
+# Rows past these limits are trusted not to be edited in place, since saving them would double the dataset.
+_MOST_ROW_OBJECTS = 50_000
+_MOST_BYTES = 2**26
+_UNBOUND = object()
+
+
+class CannotUndo(Exception):
+    """Reading would use something up. The text says what."""
+
+
+class Snapshot:
+    """With `only_users`, other libraries' objects are left alone, and nothing is refused."""
+
+    def __init__(self, *, only_users: bool = False) -> None:
+        self._only_users = only_users
+        self._undo: list[Callable[[], object]] = []
+        self._seen: dict[int, object] = {}  # holds each object, so that no id is used twice
+        self._bytes_left = _MOST_BYTES
+
+    def add(self, subjects: Iterable[object]) -> None:
+        pending, rows = list(subjects), deque[Any]()
+        for _ in range(_MOST_ROW_OBJECTS):
+            while pending:
+                members = self._visit(pending.pop())
+                if len(members) > _MANY:
+                    rows.extend(members[:_MOST_ROW_OBJECTS])
+                else:
+                    pending += members
+            if not rows or self._bytes_left < 0:
+                return
+            pending.append(rows.popleft())
+
+    def add_names(self, owner: object, names: Iterable[str]) -> None:
+        """Save only these attributes of `owner`."""
+        self.add(self._save_names(vars(owner), names))
+
+    def add_tensor(self, tensor: torch.Tensor) -> None:
+        self._undo.append(partial(_refill_tensor, tensor, tensor.detach().clone()))
+
+    def restore(self) -> None:
+        for undo in reversed(self._undo):
+            undo()
+
+    def _visit(self, value: Any) -> list[Any]:
+        """Save one object, and return those that it leads to."""
+        if type(value) in PLAIN_TYPES or id(value) in self._seen:
+            return []
+        self._seen[id(value)] = value
+        if self._save_state(value):
+            return []
+        members = self._code_members(value)
+        if members is None:
+            members = [] if is_inert(value) else self._data_members(value)
+        return [] if PLAIN_TYPES.issuperset(map(type, members)) else members
+
+    def _save_state(self, value: Any) -> bool:
+        """Save an object that has its own way to be rewound, if this is one."""
+        save = self._undo.append
+        if isinstance(value, random.Random):
+            if not isinstance(value, random.SystemRandom):
+                save(partial(value.setstate, value.getstate()))
+        elif isinstance(value, torch.Generator):
+            save(partial(value.set_state, value.get_state()))
+        elif isinstance(value, np.random.RandomState):
+            save(partial(value.set_state, value.get_state(legacy=False)))
+        elif isinstance(value, np.random.Generator):
+            save(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif isinstance(value, torch.Tensor):
+            if value.layout == torch.strided and not value.requires_grad and self._has_room(value.nbytes):
+                self.add_tensor(value)
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and not isinstance(value, np.memmap) and self._has_room(value.nbytes):
+                save(partial(np.copyto, value, value.copy()))
+        elif isinstance(value, PreTrainedTokenizerBase):
+            # A fast tokenizer remembers its last call's truncation and padding, and saves them.
+            if backend := getattr(value, "backend_tokenizer", None):
+                save(partial(_reset_tokenizer, backend, backend.truncation, backend.padding))
+        elif isinstance(value, io.IOBase | mmap.mmap):
+            self._save_position(value)
+        else:
+            return False
+        return True
+
+    def _has_room(self, size: int) -> bool:
+        fits = size <= min(self._bytes_left, _MOST_BYTES // 4) or size <= 1024
+        self._bytes_left -= size * fits
+        return fits
+
+    def _save_position(self, file: Any) -> None:
+        if self._only_users or file.closed or not getattr(file, "readable", lambda: True)():
+            return
+        try:
+            self._undo.append(partial(file.seek, file.tell()))
+        except OSError:
+            raise CannotUndo("it holds an open file that cannot be rewound") from None
+
+    def _code_members(self, value: Any) -> list[Any] | None:
+        """Return what a function or a class can reach, or None for any other object."""
+        if isinstance(value, FunctionType):
+            members = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            if is_users(value):
+                members += [vars(value), *self._globals_of(value)]
+            return members
+        if isinstance(value, CellType):
+            try:
+                contents = value.cell_contents
+            except ValueError:  # not assigned yet
+                return []
+            self._undo.append(partial(setattr, value, "cell_contents", contents))
+            return [contents]
+        if isinstance(value, type):
+            names = [name for name in vars(value) if name not in ("__init__", "__dict__", "__annotations__")]
+            return [*value.__bases__, *self._save_names(vars(value), names, value)] if is_users(value) else []
+        if isinstance(value, partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, MethodType | staticmethod | classmethod):
+            return [value.__func__, getattr(value, "__self__", None)]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, BuiltinFunctionType | MethodWrapperType):  # as `rng.random` is
+            return [value.__self__]
+        if isinstance(value, type(_global_names)):
+            if is_users(value) and value.__wrapped__.__code__.co_argcount and not self._only_users:
+                raise CannotUndo(f"it calls {value.__name__}, whose cache would keep what was read")
+            return []
+        return None
+
+    def _globals_of(self, function: FunctionType) -> list[Any]:
+        names, attributes = _global_names(function.__code__)
+        members = self._save_names(function.__globals__, names)
+        modules = [module for module in members if isinstance(module, ModuleType) and is_users(module)]
+        return members + [
+            member
+            for module in modules
+            for member in self._save_names(vars(module), attributes & vars(module).keys())
+        ]
+
+    def _save_names(
+        self, namespace: Mapping[str, Any], names: Iterable[str], cls: type | None = None
+    ) -> list[Any]:
+        bound = {name: namespace.get(name, _UNBOUND) for name in names}
+        self._undo.append(partial(_rebind, namespace, bound, cls))
+        return list(bound.values())
+
+    def _data_members(self, value: Any) -> list[Any]:
+        if isinstance(value, datasets.Dataset):  # Its table never changes.
+            return [value.format["format_kwargs"].get("transform")]
+        members: list[Any] = []
+        if isinstance(value, dict):
+            members += dict.values(value)
+            self._undo.append(partial(_refill_dict, value, list(value.items())))
+        elif isinstance(value, list | set | deque | bytearray):
+            members += value
+            self._undo.append(partial(_refill, value, tuple(members)))
+        elif isinstance(value, tuple | frozenset):
+            members += value
+        elif self._only_users and not is_users(type(value)):
+            return []
+        elif has_hidden_state(value):
+            if self._only_users:
+                return []
+            kind = "an iterator" if isinstance(value, Iterator) else "an object"
+            raise CannotUndo(f"it holds {kind} ({type(value).__name__}) that cannot be rewound")
+        self._bytes_left -= sys.getsizeof(members)
+        if type(value).__module__ == "builtins":
+            return members
+        slots = [
+            slot for cls in type(value).__mro__ for slot in vars(cls).values() if _is_filled_slot(slot, value)
+        ]
+        for slot in slots:
+            self._undo.append(partial(slot.__set__, value, slot.__get__(value)))
+        return [
+            members,
+            type(value),
+            getattr(value, "__dict__", None),
+            *(slot.__get__(value) for slot in slots),
+        ]
+
+
+@lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the globals that some code names, and all its names, which include attributes."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
+    inner = [_global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return frozenset(names).union(*(own for own, _ in inner)), frozenset(code.co_names).union(
+        *(all_ for _, all_ in inner)
+    )
+
+
+def _is_filled_slot(slot: Any, value: object) -> bool:
+    is_slot = isinstance(slot, MemberDescriptorType) and "__slots__" in vars(slot.__objclass__)
+    return is_slot and hasattr(value, slot.__name__)
+
+
+def _rebind(namespace: Any, bound: dict[str, Any], cls: type | None) -> None:
+    for name, value in bound.items():
+        if namespace.get(name, _UNBOUND) is value:
+            continue
+        if cls is not None:
+            setattr(cls, name, value)
+        elif value is _UNBOUND:
+            del namespace[name]
+        else:
+            namespace[name] = value
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    return len(now) == len(then) and all(map(operator.is_, now, then))
+
+
+def _refill(container: Any, contents: tuple[Any, ...]) -> None:
+    if not _is_same(container, contents):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _refill_dict(container: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+    if not (
+        _is_same(container, [key for key, _ in items])
+        and _is_same(container.values(), [value for _, value in items])
+    ):
+        container.clear()
+        for key, value in items:  # A Counter's `update` would count the pairs.
+            container[key] = value
+
+
+def _refill_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    if tensor.shape != saved.shape:
+        tensor.data = saved
+    elif not (tensor.is_meta or tensor.equal(saved.to(tensor))):
+        tensor.data.copy_(saved)
+
+
+def _reset_tokenizer(backend: Any, truncation: dict[str, Any] | None, padding: dict[str, Any] | None) -> None:
+    if backend.truncation != truncation:
+        backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
+    if backend.padding != padding:
+        backend.enable_padding(**padding) if padding else backend.no_padding()

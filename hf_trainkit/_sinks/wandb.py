@@ -1,0 +1,73 @@
+"""One run in W&B."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from hf_trainkit._history.points import CURVE, SUMMARY, TRAIN, Point
+from hf_trainkit._history.series import Series
+
+# The axis that report_to="wandb" uses. Passing `step=` instead would make W&B drop points.
+STEP_KEY = "train/global_step"
+POINTS_PER_CURVE = 400
+# W&B cuts a table at 10,000 rows, and takes about a second for 5,000.
+ROWS_PER_PANEL = 2000
+
+
+class WandbSink:
+    def __init__(self, run: Any) -> None:
+        self._run = run
+        self._keys_with_axis: set[str] = set()
+
+    def write_points(self, points: Iterable[Point]) -> None:
+        rows: dict[int, dict[str, Any]] = {}
+        for point in points:
+            key = f"{point.split}/{point.metric}"
+            if point.group == SUMMARY:
+                self._run.summary[point.metric if point.split == TRAIN else f"final/{key}"] = point.value
+                continue
+            if key not in self._keys_with_axis:
+                self._keys_with_axis.add(key)
+                self._run.define_metric(key, step_metric=STEP_KEY)
+            rows.setdefault(point.step, {})[key] = point.value
+        for step, row in sorted(rows.items()):
+            self._run.log(row | {STEP_KEY: step})
+
+    def write_text(self, tag: str, text: str, step: int) -> None:
+        self.write_table(tag, ["text"], [[text]], step)
+
+    def write_table(
+        self, tag: str, columns: Sequence[str], rows: Sequence[Sequence[object]], step: int
+    ) -> None:
+        import wandb
+
+        self._run.log({tag: wandb.Table(columns=list(columns), data=list(map(list, rows))), STEP_KEY: step})
+
+    def write_panels(self, panels: Mapping[str, list[Series]], step: int) -> None:
+        """Draw each metric's series on one chart. TensorBoard does that by itself, and W&B does not."""
+        charts = {f"{CURVE}/{metric}": _chart(metric, lines) for metric, lines in panels.items()}
+        self._run.log(charts | {STEP_KEY: step})
+
+
+def active_run() -> Any:
+    """Return W&B's open run, or None, without importing it."""
+    return getattr(sys.modules.get("wandb"), "run", None)
+
+
+def uploads_event_files() -> bool:
+    """As after wandb.init(sync_tensorboard=True)."""
+    return active_run() is not None and bool(getattr(sys.modules["wandb"], "patched", {}).get("tensorboard"))
+
+
+def _chart(metric: str, lines: list[Series]) -> Any:
+    import wandb
+
+    thinned = [line.finite().thinned(min(POINTS_PER_CURVE, ROWS_PER_PANEL // len(lines))) for line in lines]
+    return wandb.plot.line_series(
+        xs=[line.steps for line in thinned],
+        ys=[line.values for line in thinned],
+        keys=[line.split for line in thinned],
+        title=metric,
+        xname="step",
+        split_table=True,
+    )

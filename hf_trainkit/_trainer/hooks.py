@@ -1,0 +1,234 @@
+"""The one way into a Trainer: an object that wraps a few methods of that instance, and tells subscribers.
+
+The Trainer's class, model, datasets and collator stay as they are. Only the methods that some subscriber
+needs are wrapped, and they are put back once the last one has left the Trainer's callbacks.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, SupportsIndex
+
+import torch
+from transformers import Trainer
+
+from hf_trainkit._trainer.lockstep import FirstPassInLockstep, Lockstep
+from hf_trainkit._trainer.ranks import is_distributed
+from hf_trainkit._trainer.run import is_evaluating
+from hf_trainkit._trainer.subscriber import Batch, Subscriber, callbacks_of
+
+# `copy` and `pickle` look this up on the instance, which lets a copy get hooks of its own.
+_HOME = "__reduce_ex__"
+
+Call = Callable[..., Any]
+
+
+class Hooks:
+    """One Trainer's hooks. `notes` holds what a feature keeps about this Trainer, under a key of its own."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        # Weak, so that deleting the Trainer frees the model at once. Until the first call it is strong too,
+        # since in `Trainer(...).get_train_dataloader()` nothing else holds the Trainer.
+        self._trainer = weakref.ref(trainer)
+        self._not_yet_called: Trainer | None = trainer
+        self._wrappers: dict[str, _Wrapper] = {}
+        self.notes: dict[object, Any] = {}
+        vars(trainer)[_HOME] = self._reduce
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Hooks":
+        hooks = getattr(vars(trainer).get(_HOME), "__self__", None)
+        return hooks if isinstance(hooks, cls) and hooks._trainer() is trainer else cls(trainer)
+
+    @property
+    def trainer(self) -> Trainer:
+        if (trainer := self._trainer()) is None:
+            raise ReferenceError(
+                "The Trainer of this method is gone. Keep it in a variable while you use it."
+            )
+        return trainer
+
+    def attach(self) -> None:
+        """Wrap what the subscribers need. Call it again at any time: the user may have wrapped ours since."""
+        self._wrap(name for name in _METHODS if self._subscribers(name))
+
+    def detach(self) -> None:
+        """Put every method back. One that the user has wrapped since only passes its calls on."""
+        attributes = vars(self.trainer)
+        self._unwrap(attributes)
+        self._wrappers, self._not_yet_called = {}, None
+
+    def _wrap(self, names: Iterable[str]) -> None:
+        attributes = vars(self.trainer)
+        for name in names:
+            present = attributes.get(name)
+            is_ours = isinstance(present, _Wrapper) and present.hooks is self
+            attributes[name] = self._wrappers[name] = present if is_ours else _Wrapper(self, name, present)  # type: ignore[assignment]
+
+    def _unwrap(self, attributes: dict[str, Any]) -> None:
+        attributes.pop(_HOME, None)
+        for name in _METHODS:
+            if isinstance(wrapper := attributes.get(name), _Wrapper):
+                del attributes[name]
+                if wrapper.shadowed is not None:
+                    attributes[name] = wrapper.shadowed
+
+    def _subscribers(self, method: str) -> list[Subscriber]:
+        return [
+            callback
+            for callback in callbacks_of(self.trainer)
+            if isinstance(callback, Subscriber)
+            and any(
+                getattr(type(callback), need) is not getattr(Subscriber, need)
+                for need in _METHODS[method][1:]
+            )
+        ]
+
+    def _call(self, wrapper: "_Wrapper", *args: Any, **kwargs: Any) -> Any:
+        trainer, inner, name = self.trainer, wrapper.__wrapped__, wrapper.__name__
+        self._not_yet_called = None
+        # Where a wrapper of the user's sits between two of ours, only the outer one acts.
+        if self._wrappers.get(name) is wrapper:
+            if subscribers := self._subscribers(name):
+                return _METHODS[name][0](trainer, subscribers, inner, *args, **kwargs)
+            if not any(map(self._subscribers, _METHODS)):
+                self.detach()
+        return inner(*args, **kwargs)
+
+    def _reduce(self, protocol: SupportsIndex) -> Any:
+        recipe: Any = type(self.trainer).__reduce_ex__(self.trainer, protocol)
+        create, arguments, state, *rest = recipe
+        if isinstance(state, dict):
+            self._unwrap(state := dict(state))
+        return _create_with_hooks, (create, arguments, list(self._wrappers)), state, *rest
+
+
+def _create_with_hooks(create: Call, arguments: tuple[Any, ...], methods: list[str]) -> Trainer:
+    trainer = create(*arguments)
+    Hooks(trainer)._wrap(methods)
+    return trainer
+
+
+class _Wrapper:
+    def __init__(self, hooks: Hooks, name: str, shadowed: Call | None) -> None:
+        self.hooks, self.__name__, self.shadowed = hooks, name, shadowed
+
+    @property
+    def __wrapped__(self) -> Call:
+        trainer = self.hooks.trainer
+        return self.shadowed or getattr(type(trainer), self.__name__).__get__(trainer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.hooks._call(self, *args, **kwargs)
+
+
+def is_stock(trainer: Trainer, method: str) -> bool:
+    """Return whether the method is Trainer's own, neither overridden nor wrapped by the user."""
+    found = getattr(trainer, method)
+    found = found.__wrapped__ if isinstance(found, _Wrapper) else found
+    return getattr(found, "__func__", None) is getattr(Trainer, method)
+
+
+def _build_loader(
+    split: str, trainer: Trainer, subscribers: list[Subscriber], build: Call, /, *args: Any, **kwargs: Any
+) -> Any:
+    loader = build(*args, **kwargs)
+    for subscriber in subscribers:
+        subscriber._on_loader(trainer, loader, split)
+    # By now a subclass's `evaluate` has set things up, as Seq2SeqTrainer does for generation.
+    if split == "eval" and is_evaluating(trainer):
+        for subscriber in subscribers:
+            subscriber._before_evaluation(trainer)
+    return loader
+
+
+def _evaluate(
+    trainer: Trainer, subscribers: list[Subscriber], loop: Call, /, dataloader: Any, *args: Any, **kwargs: Any
+) -> Any:
+    prefix = kwargs.get("metric_key_prefix", "eval")
+    for subscriber in subscribers:
+        subscriber._on_evaluation_begin(trainer, dataloader, prefix)
+    if is_distributed():
+        dataloader = FirstPassInLockstep(dataloader, _lockstep(trainer, subscribers, dataloader))
+    output = loop(dataloader, *args, **kwargs)
+    for subscriber in subscribers:
+        subscriber._on_evaluation_end(prefix)
+    return output
+
+
+def _fetch(
+    trainer: Trainer,
+    subscribers: list[Subscriber],
+    fetch: Call,
+    /,
+    epoch_iterator: Iterator[Any],
+    num_batches: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    # A subclass's own method might take fewer batches than were drawn for it.
+    if is_distributed() and type(trainer).get_batch_samples is Trainer.get_batch_samples:
+        lockstep = _lockstep(trainer, subscribers, trainer.callback_handler.train_dataloader)
+        epoch_iterator = iter(lockstep.one_step(epoch_iterator, num_batches))
+    return fetch(epoch_iterator, num_batches, *args, **kwargs)
+
+
+def _lockstep(trainer: Trainer, subscribers: list[Subscriber], loader: Any) -> Lockstep:
+    return Lockstep(loader, trainer.args, tuple(kind for each in subscribers for kind in each._loader_errors))
+
+
+def _compute_loss(
+    trainer: Trainer, subscribers: list[Subscriber], compute: Call, /, *args: Any, **kwargs: Any
+) -> Any:
+    watchers = [watcher for subscriber in subscribers if (watcher := subscriber._loss_watcher(trainer))]
+    if not watchers:
+        return compute(*args, **kwargs)
+    given = dict(zip(("model", "inputs"), args, strict=False)) | kwargs
+    model, inputs = given.get("model"), given.get("inputs")
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else {}  # compute_loss may pop the labels
+    outputs: list[Any] = []
+    hook = None
+    # `model` is the outermost wrapper, whose hooks run outside torch.compile's graph and DataParallel's
+    # threads. Only after model.compile() would a hook be traced, and change the graph.
+    is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+    if model is not None and is_plain and model._compiled_call_impl is None:
+        hook = model.register_forward_hook(lambda _model, _args, output: outputs.append(output))
+    try:
+        result = compute(*args, **kwargs)
+    finally:
+        if hook is not None:  # so that the model always pickles
+            hook.remove()
+    loss = result[0] if isinstance(result, tuple) else result
+    for watcher in watchers if isinstance(loss, torch.Tensor) else ():
+        watcher(Batch(inputs, outputs[0] if outputs else None, loss))
+    return result
+
+
+def _log_evaluate_save(
+    trainer: Trainer, subscribers: list[Subscriber], act: Call, /, *args: Any, **kwargs: Any
+) -> Any:
+    for subscriber in subscribers:
+        subscriber._before_logging(trainer)
+    return act(*args, **kwargs)
+
+
+def _train(trainer: Trainer, subscribers: list[Subscriber], loop: Call, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return loop(*args, **kwargs)
+    except BaseException as error:
+        for subscriber in subscribers:
+            subscriber._on_train_error(trainer, error)
+        raise
+
+
+# Each method of Trainer, what runs in its place, and the parts of a Subscriber that need it.
+_METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
+    "get_train_dataloader": (partial(_build_loader, "train"), "_on_loader"),
+    "get_eval_dataloader": (partial(_build_loader, "eval"), "_on_loader", "_before_evaluation"),
+    "get_test_dataloader": (partial(_build_loader, "test"), "_on_loader"),
+    "evaluation_loop": (_evaluate, "_on_evaluation_begin", "_on_evaluation_end", "_loader_errors"),
+    "get_batch_samples": (_fetch, "_loader_errors"),
+    "compute_loss": (_compute_loss, "_loss_watcher"),
+    "_maybe_log_save_evaluate": (_log_evaluate_save, "_before_logging"),
+    "_inner_training_loop": (_train, "_on_train_error"),
+}

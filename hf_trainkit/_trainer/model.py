@@ -1,0 +1,25 @@
+"""The model inside a Trainer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from transformers import Trainer
+
+
+def model_of(trainer: Trainer) -> torch.nn.Module:
+    assert trainer.model is not None  # Trainer refuses to be built without one
+    return trainer.model
+
+
+@contextmanager
+def eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    # Not eval() and train(): they may merge adapters, and would forget which modules the user froze.
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,47 @@
+"""Facts about the run under way that Trainer keeps to itself."""
+
+from transformers import Trainer
+
+from hf_trainkit._trainer.stack import running_call
+
+
+def run_folder(trainer: Trainer) -> str:
+    """Return the folder of the checkpoints, which each trial of a hyperparameter search has to itself."""
+    searching = trainer.state.is_hyper_param_search
+    return trainer._get_output_dir(getattr(trainer, "_trial", None) if searching else None)
+
+
+def trial_number(trainer: Trainer) -> int | None:
+    return getattr(running_call(trainer, "train").get("trial"), "number", None)
+
+
+def loss_scale(trainer: Trainer) -> float | None:
+    """Return fp16's scale, which falls when a step is skipped. Reading it waits for the device."""
+    scaler = getattr(trainer.accelerator, "scaler", None)
+    return None if scaler is None else scaler.get_scale()
+
+
+def scaler_skipped_step(trainer: Trainer) -> bool:
+    """Accelerate misses the steps that a fused optimizer skips. `loss_scale` shows those too."""
+    return bool(
+        getattr(trainer.accelerator, "scaler", None) and trainer.accelerator.optimizer_step_was_skipped
+    )
+
+
+def generates_while_training(trainer: Trainer) -> bool:
+    """TRL's online trainers, such as GRPO, sample from the model between updates."""
+    return any(
+        hasattr(trainer.args, name) for name in ("num_generations", "max_completion_length", "max_new_tokens")
+    )
+
+
+def is_evaluating(trainer: Trainer) -> bool:
+    """Return whether `evaluate()` is under way, as opposed to `predict()` or a user's own loop."""
+    return bool(running_call(trainer, "evaluate"))
+
+
+def is_new_evaluation(trainer: Trainer, notes: dict[str, object]) -> bool:
+    """Return True once for each state of the weights: every set of a dict eval_dataset is an evaluation."""
+    moment = (id(trainer.state), trainer.state.global_step, trainer.is_in_train)
+    is_new, notes["moment"] = notes.get("moment") != moment, moment
+    return is_new

@@ -1,0 +1,114 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+from accelerate.state import GradientState
+from transformers import Trainer, TrainerCallback
+
+import hf_trainkit as kit
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.subscriber import Subscriber
+from tests.support.length import arrow_rows
+from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
+
+HOOKED = [
+    kit.CombinedTensorBoardCallback,
+    kit.TrainMetricsCallback,
+    kit.SequenceLengthGuardCallback,
+    kit.TrainingHealthCallback,
+]
+
+
+class Recorder(Subscriber):
+    def __init__(self):
+        self.events = []
+
+    def on_train_begin(self, *events, **kwargs):
+        self._find_trainer()
+
+    def _on_evaluation_begin(self, trainer, loader, prefix):
+        self.events.append((prefix, id(trainer)))
+
+    def _loss_watcher(self, trainer):
+        return lambda batch: self.events.append(("loss", id(trainer)))
+
+
+def test_a_nearer_trainer_that_lacks_the_callback_is_passed_over(tmp_path):
+    found, recorder = [], Recorder()
+
+    class Inner(TrainerCallback):
+        def on_evaluate(self, *args, **kwargs):
+            found.extend([recorder._find_trainer(), Recorder()._find_trainer()])
+
+    class Starter(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            inner.evaluate()
+
+    inner = classifier_trainer(tmp_path, [Inner()])
+    outer = classifier_trainer(tmp_path, [Starter(), recorder], max_steps=1, eval_strategy="no")
+    outer.train()
+    assert found == [outer, None]
+    assert recorder._find_trainer() is None
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])
+def test_a_copy_scores_and_guards_its_own_model_after_the_original_is_gone(tmp_path, duplicate):
+    GradientState._reset_state()  # it holds weak references to earlier tests' loaders
+    other = tiny_classifier(max_position_embeddings=16, initializer_range=1.0)
+    expected = classifier_trainer(tmp_path, trainer={"model": other}).evaluate(classification_rows())[
+        "eval_loss"
+    ]
+    twin = duplicate(classifier_trainer(tmp_path, HOOKED))
+    gc.collect()
+    twin.model = twin.model_wrapped = other
+    assert twin.evaluate(classification_rows())["eval_loss"] == expected
+    assert twin.state.log_history[-2]["train_sample_loss"] == expected
+    with pytest.raises(kit.SequenceLengthError, match="the 16 tokens"):
+        twin.evaluate(arrow_rows(long={0: 20}))
+
+
+@pytest.mark.parametrize("users_first", [False, True])
+def test_it_composes_with_a_users_wrapper_in_either_order(tmp_path, users_first):
+    recorder, calls = Recorder(), []
+    trainer = classifier_trainer(tmp_path, [recorder] * (not users_first), max_steps=3, eval_strategy="no")
+    inner = trainer.compute_loss
+    trainer.compute_loss = users = lambda *args, **kwargs: calls.append(1) or inner(*args, **kwargs)
+    if users_first:
+        trainer.add_callback(recorder)
+    trainer.train()
+    trainer.train()
+    assert len(calls) == len(recorder.events) == 6
+    trainer.remove_callback(recorder)
+    trainer.train()
+    assert (len(calls), len(recorder.events)) == (9, 6)
+    assert trainer.compute_loss is users
+
+
+def test_the_hooks_come_off_with_the_last_callback_or_when_told(tmp_path):
+    plain = vars(classifier_trainer(tmp_path)).keys()
+    trainer = classifier_trainer(tmp_path, HOOKED)
+    assert type(trainer) is Trainer
+    assert vars(trainer).keys() > plain
+    Hooks.of(trainer).detach()
+    assert vars(trainer).keys() == plain
+    Hooks.of(trainer).attach()
+    for callback in HOOKED:
+        trainer.remove_callback(callback)
+    trainer.get_train_dataloader()
+    assert vars(trainer).keys() == plain
+
+
+def test_a_trainer_that_nothing_holds_still_builds_its_loader(tmp_path):
+    loader = classifier_trainer(tmp_path, HOOKED).get_train_dataloader()
+    assert len(loader) == 16
+
+
+def test_deleting_a_trained_trainer_frees_it_without_a_collection(tmp_path):
+    trainer = classifier_trainer(tmp_path, HOOKED, max_steps=4)
+    trainer.train()
+    gc.collect()
+    reference = weakref.ref(trainer)
+    del trainer
+    assert reference() is None
