@@ -1,49 +1,27 @@
 """What every public callback promises. A new one is tested here as soon as it is in `__all__`."""
 
+import gc
 import io
+import itertools
 import json
 import random
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import wandb
-from datasets import Dataset
-from transformers import Trainer, TrainerCallback, set_seed
 
 import hf_trainkit
+from tests.support import stateful
 from tests.support.curves import At, Crash, crash, warnings_in
-from tests.support.tokens import set_up
-from tests.support.trainers import classifier_trainer, same_weights, training_arguments
+from tests.support.processes import run_on_two_ranks
+from tests.support.stateful import CALLBACKS, chat_trainer, sampled_at, weights_with_and_without
+from tests.support.trainers import classifier_trainer, same_weights
 
-PUBLIC = [getattr(hf_trainkit, name) for name in hf_trainkit.__all__]
-CALLBACKS = [kind for kind in PUBLIC if isinstance(kind, type) and issubclass(kind, TrainerCallback)]
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 
 every_callback = pytest.mark.parametrize("callback", CALLBACKS)
-
-
-def token_rows(count, seed):
-    rng = random.Random(seed)
-    ids = [[rng.randrange(64) for _ in range(8)] for _ in range(count)]
-    return Dataset.from_dict({"input_ids": ids, "labels": ids})
-
-
-def chat_trainer(output_dir, callbacks=(), lora=False, **arguments):
-    """A causal model with dropout and a chat template, which gives every callback something to do."""
-    set_seed(0)
-    model, tokenizer = set_up()
-    if lora:
-        peft = pytest.importorskip("peft")
-        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
-    return Trainer(
-        model=model,
-        args=training_arguments(output_dir, **arguments),
-        train_dataset=token_rows(16, seed=0),
-        eval_dataset=token_rows(8, seed=1),
-        processing_class=tokenizer,
-        callbacks=list(callbacks),
-    )
 
 
 def trained(trainer, **options):
@@ -150,3 +128,85 @@ def test_all_of_them_work_together_in_any_order(callbacks, lora, tmp_path, caplo
     assert same_weights(with_all, without)
     assert drawn_next == expected
     assert warnings_in(caplog) == []
+
+
+@pytest.fixture
+def observers():
+    """W&B's client takes seconds to start, and its callback reads no data. The slow tests have it."""
+    return [callback for callback in CALLBACKS if callback is not hf_trainkit.CombinedWandbCallback]
+
+
+def set_ups(sources):
+    """Put each source in every place. A quick run takes one place for each."""
+    for (row, source), (column, place) in itertools.product(enumerate(sources), enumerate(stateful.PLACES)):
+        marks = () if row % len(stateful.PLACES) == column else pytest.mark.slow
+        yield pytest.param(
+            lambda s=sources[source], p=stateful.PLACES[place]: p(s()), id=f"{source} in {place}", marks=marks
+        )
+
+
+@pytest.mark.parametrize("setup", list(set_ups(stateful.REWINDABLE)))
+def test_state_in_the_data_is_put_back(setup, observers, tmp_path, caplog):
+    trainer, is_same = weights_with_and_without(tmp_path, setup, observers, max_steps=3, eval_steps=2)
+    assert is_same
+    assert 2 in sampled_at(trainer)
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("setup", list(set_ups(stateful.UNREWINDABLE)))
+def test_data_that_cannot_be_put_back_is_left_alone_with_a_word(setup, observers, tmp_path, caplog):
+    trainer, is_same = weights_with_and_without(tmp_path, setup, observers, max_steps=3, eval_steps=2)
+    assert is_same
+    assert sampled_at(trainer) == []
+    assert sum("TrainMetricsCallback logs nothing" in warning for warning in warnings_in(caplog)) == 1
+
+
+@pytest.mark.parametrize("name", stateful.OTHERS)
+def test_state_in_rows_hooks_buffers_and_the_trainer_is_put_back(name, observers, tmp_path):
+    trainer, is_same = weights_with_and_without(tmp_path, stateful.OTHERS[name], observers, max_steps=12)
+    assert is_same
+    assert sampled_at(trainer) == [4, 8, 12]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["concatenated", "mapped stream", "collator"])
+def test_with_workers_nothing_changes_and_none_is_left_behind(place, observers, tmp_path):
+    def outcome(callbacks):
+        gc.collect()
+        before = set(psutil.Process().children())
+        trainer = chat_trainer(
+            tmp_path,
+            callbacks,
+            setup=lambda: stateful.PLACES[place](stateful.in_a_closure()),
+            eval_steps=2,
+            dataloader_num_workers=1,
+            dataloader_persistent_workers=True,
+        )
+        return trained(trainer), len(set(psutil.Process().children()) - before)
+
+    (watched, workers), (plain, plain_workers) = outcome(observers), outcome([])
+    assert same_weights(watched.model, plain.model)
+    assert sampled_at(watched) == [2, 4, 6, 8]
+    assert workers == plain_workers == 2
+
+
+@pytest.mark.slow
+def test_on_two_ranks_nothing_changes_hangs_or_is_blamed_on_the_wrong_rank(tmp_path):
+    code, output = run_on_two_ranks("-m", "tests.support.contract_ranks", tmp_path)
+    assert code == 0, output
+    one, other = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert one == other
+    for rank, (evidence,) in enumerate(one.pop("stalls")):
+        assert f"Rank {rank} is at:" in evidence
+        assert "in slow_disk" in evidence
+    assert output.count("stall at step") == 2
+    usual = {"same": True, "sampled": [2, 4], "rows": []}
+    assert one == {
+        "dispatched stream": usual,
+        "sharded stream": usual,
+        "uneven stream": usual | {"rows": [150]},
+        "workers": usual,
+        "a log on rank 0": usual,
+        "a failure on rank 1": usual | {"sampled": []},
+        "world_size": 2,
+    }

@@ -79,9 +79,13 @@ class FiniteLoss:
         self._has_labels = False  # in some batch since the loss broke
         self._doubtful_log = False
 
+    @property
+    def is_broken(self) -> bool:
+        return self._broken_since is not None
+
     def wants_batch(self) -> bool:
         is_open = self._finite_at != self._run.step
-        return is_open and (self._run.probing or self._doubtful_log or self._broken_since is not None)
+        return is_open and (self._run.probing or self._doubtful_log or self.is_broken)
 
     def see_batch(self, batch: Batch) -> Finding | None:
         step, self._doubtful_log = self._run.step, False

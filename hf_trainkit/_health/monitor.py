@@ -62,7 +62,7 @@ class Monitor:
                 self._probes.remove(probe)
                 continue
             if finding:
-                self._findings.note(finding)
+                self._note_unless_symptom(finding)
                 self._probes.remove(probe)
 
     def wants_batch(self) -> bool:
@@ -99,7 +99,7 @@ class Monitor:
             self._findings.note(self._apply("loss-spike", spike.loss_spike))
         is_flat = history.get("grad_norm").values[-1:] == [0] and not self._run.sharded
         if is_flat and self._findings.is_open("weights-not-updating"):
-            self._findings.note(self._apply("weights-not-updating", training.zero_gradient))
+            self._note_unless_symptom(self._apply("weights-not-updating", training.zero_gradient))
 
     def see_evaluation(self) -> None:
         """Judge only the set that was just scored, since this comes once for each."""
@@ -114,6 +114,11 @@ class Monitor:
             self.ask(lambda probe: probe.end())
         for code, rule in (("overfitting", held_out.overfitting), ("loss-spike", spike.loss_spike)):
             self._findings.revise(self._apply(code, rule))
+
+    def _note_unless_symptom(self, finding: Finding | None) -> None:
+        """While the loss is NaN the weights stand still, and it is the NaN that will be reported."""
+        if finding and not (finding.code == "weights-not-updating" and self._loss.is_broken):
+            self._findings.note(finding)
 
     def _watches_loss(self) -> bool:
         return self._protects and self._loss.wants_batch()

@@ -1,10 +1,12 @@
 import os
 import shutil
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from hf_trainkit import CombinedTensorBoardCallback
-from tests.support.curves import LOSS, At, logged, warnings_in, written
+from tests.support.curves import LOSS, At, Crash, crash, logged, warnings_in, written
 from tests.support.trainers import classifier_trainer
 
 needs_full_device = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
@@ -72,3 +74,31 @@ def test_an_unwritable_log_dir_is_an_error_before_the_first_step(tmp_path):
     with pytest.raises(OSError, match=r"cannot write to .*tb .*Pass a writable folder as log_dir"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+class NoAppend(MemoryFileSystem):
+    """An object store, which replaces a file that is opened for appending."""
+
+    protocol = "noappend"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("noappend://"))
+
+    def _open(self, path, mode="rb", **options):
+        return super()._open(path, mode.replace("a", "w"), **options)
+
+
+@pytest.mark.parametrize("file_bytes", [100, 2**16])
+def test_a_store_that_cannot_append_gets_whole_curves_also_through_a_resume(
+    tmp_path, monkeypatch, file_bytes
+):
+    fsspec.register_implementation("noappend", NoAppend, clobber=True)
+    monkeypatch.setattr("hf_trainkit._sinks.event_files._REMOTE_FILE_BYTES", file_bytes)
+    root, saving = f"noappend://bucket/{file_bytes}", {"save_strategy": "steps", "save_steps": 4}
+    with pytest.raises(Crash):
+        classifier_trainer(tmp_path, [CombinedTensorBoardCallback(root), At(5, crash)], **saving).train()
+    trainer = classifier_trainer(tmp_path, [CombinedTensorBoardCallback(root)], **saving)
+    trainer.train(resume_from_checkpoint=True)
+    NoAppend().get(f"{root}/train", str(tmp_path / "fetched"), recursive=True)
+    assert written(tmp_path / "fetched")[LOSS] == logged(trainer.state.log_history, "loss")

@@ -1,4 +1,5 @@
 import json
+import math
 import pickle
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from hf_trainkit import CombinedTensorBoardCallback
 from tests.support.curves import LOSS, At, logged, runs_under, steps, warnings_in, written
+from tests.support.health import AfterStep, poison
 from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
 
 
@@ -231,3 +233,17 @@ def test_the_callback_can_be_pickled_during_a_run(make):
     )
     trainer.train()
     assert [copy.log_dir for copy in copies] == [callback.log_dir]
+
+
+def test_a_nan_that_trainer_logs_as_zero_is_drawn_as_nan(tmp_path):
+    trainer = classifier_trainer(
+        tmp_path, [CombinedTensorBoardCallback(tmp_path / "tb"), AfterStep({4}, poison)]
+    )
+    trainer.train()
+    assert logged(trainer.state.log_history, "loss")[-1] == (8, 0)
+    assert [math.isnan(value) for _, value in written(tmp_path / "tb/train")[LOSS]] == [
+        False,
+        False,
+        True,
+        True,
+    ]

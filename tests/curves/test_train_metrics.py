@@ -1,8 +1,9 @@
 import random
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import EarlyStoppingCallback, default_data_collator
+from transformers import EarlyStoppingCallback, TrainerCallback, default_data_collator
 
 from hf_trainkit import CombinedTensorBoardCallback, TrainMetricsCallback
 from tests.support.curves import LOSS, logged, runs_under, steps, warnings_in, written
@@ -116,3 +117,45 @@ def test_a_stream_that_reading_would_use_up_is_left_alone(tmp_path, caplog):
 def test_a_wrong_sample_size_is_refused(number):
     with pytest.raises(ValueError, match="num_examples must be"):
         TrainMetricsCallback(number)
+
+
+def test_later_callbacks_and_compute_metrics_end_with_the_eval_set(tmp_path):
+    last_entries = []
+
+    class Later(TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            last_entries.append(state.log_history[-1].get("eval_loss") == metrics["eval_loss"])
+
+    def write_predictions(prediction):
+        (tmp_path / "rows.txt").write_text(str(len(prediction.label_ids)))
+        return {}
+
+    for is_late in (False, True):
+        callbacks = [TrainMetricsCallback] * (not is_late) + [Later]
+        trainer = classifier_trainer(tmp_path, callbacks, trainer={"compute_metrics": write_predictions})
+        if is_late:
+            trainer.add_callback(TrainMetricsCallback)
+        plain = classifier_trainer(tmp_path).evaluate()["eval_loss"]
+        assert trainer.evaluate()["eval_loss"] == plain
+        assert steps(logged(trainer.state.log_history, "train_sample_loss")) == [0]
+        assert (tmp_path / "rows.txt").read_text() == "16"
+        trainer.train()
+        assert (tmp_path / "rows.txt").read_text() == "16"
+    assert last_entries == [True] * 6
+
+
+def test_two_trainers_that_share_the_callbacks_keep_their_own_sample_and_folder(tmp_path):
+    shared = [TrainMetricsCallback(), CombinedTensorBoardCallback()]
+    one = classifier_trainer(tmp_path / "one", shared, learning_rate=0.03)
+    other = classifier_trainer(
+        tmp_path / "other", shared, trainer={"train_dataset": classification_rows(seed=7)}
+    )
+    one.evaluate()
+    other.train()
+    one.train()
+    other.evaluate()
+    for trainer in (one, other):
+        plain = classifier_trainer(tmp_path, trainer={"model": trainer.model}).evaluate(trainer.train_dataset)
+        assert logged(trainer.state.log_history, "train_sample_loss")[-1] == (8, plain["eval_loss"])
+        curves = (written(folder).get(LOSS) for folder in Path(trainer.args.output_dir).glob("runs/*/train"))
+        assert list(filter(None, curves)) == [logged(trainer.state.log_history, "loss")]

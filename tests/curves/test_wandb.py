@@ -1,8 +1,13 @@
+import itertools
+import math
+
 import pytest
 import wandb
+from transformers import TrainerCallback
 
 from hf_trainkit import CombinedWandbCallback, TrainMetricsCallback
-from hf_trainkit._curves.wandb import REDRAWS_PER_RUN
+from hf_trainkit._curves.wandb import MAX_PANELS, REDRAWS_PER_RUN
+from hf_trainkit._sinks.wandb import POINTS_PER_CURVE, ROWS_PER_PANEL
 from tests.support.curves import At, Crash, crash, logged, steps, wandb_runs, warnings_in
 from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
 
@@ -131,3 +136,32 @@ def test_a_run_finished_mid_training_is_one_warning(tmp_path, finished_runs, cap
         "CombinedWandbCallback cannot log to W&B (its run was finished). The run goes on."
     ]
     assert trainer.state.global_step == 8
+
+
+def test_panels_keep_spikes_within_their_limits(tmp_path, finished_runs, caplog):
+    class LongPast(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            state.log_history += [
+                {"step": step, "loss": 9.0 if step == 3331 else 1.0} for step in range(1, 5000)
+            ]
+            state.log_history[7]["loss"] = math.nan
+            for split, step in itertools.product(range(40), range(1, 100)):
+                state.log_history.append(
+                    {"step": step, f"eval_{split}_f1": 0.5, f"eval_{split}_runtime": 1.0}
+                )
+            state.log_history.append({"step": 4999} | {f"mine_{number}": 1.0 for number in range(40)})
+            state.global_step = 4999
+
+    classifier_trainer(
+        tmp_path, [LongPast, CombinedWandbCallback], max_steps=5000, eval_strategy="no"
+    ).train()
+    (run,) = finished_runs()
+    curve, splits = run.panels("loss")[-1]["train"], run.panels("f1")[-1]
+    assert (3331, 9.0) in curve
+    assert (curve[0][0], curve[-1][0]) == (1, 5000)
+    assert len(curve) <= POINTS_PER_CURVE
+    assert all(math.isfinite(value) for _, value in curve)
+    assert len(splits) == 40
+    assert sum(map(len, splits.values())) <= ROWS_PER_PANEL
+    assert sum(bool(run.panels(f"mine_{number}")) for number in range(40)) == MAX_PANELS - 2
+    assert warnings_in(caplog) == [f"Only the first {MAX_PANELS} metrics get a combined W&B panel."]

@@ -1,9 +1,15 @@
+import inspect
 import pickle
 
+import accelerate
+import fsspec
 import pytest
-from transformers import Trainer
+from huggingface_hub.utils import filter_repo_objects
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer
+from transformers.integrations import TensorBoardCallback
 
 from hf_trainkit import CombinedTensorBoardCallback, DialogueCollator, SampleRepliesCallback, encode_dialogues
+from hf_trainkit._dialogue.generation import Replier
 from tests.support.bots import everyday_dialogues, fresh_wandb, puppet, tiny_bot
 from tests.support.curves import wandb_runs, warnings_in, written
 from tests.support.trainers import classifier_trainer, same_weights, training_arguments
@@ -93,3 +99,41 @@ def test_wandb_gets_chat_text_only_on_request(tmp_path, caplog, asked):
 def test_bad_prompts_are_refused_at_once(prompts):
     with pytest.raises(ValueError, match=r"[Pp]rompt"):
         SampleRepliesCallback(prompts)
+
+
+@pytest.mark.parametrize("others", [[], [CombinedTensorBoardCallback], [TensorBoardCallback]])
+def test_no_file_that_push_to_hub_uploads_holds_the_chat(tmp_path, others):
+    bot_trainer(tmp_path, [*others, SampleRepliesCallback], " My secret<EOL>").train()
+    files = [file.relative_to(tmp_path).as_posix() for file in tmp_path.rglob("*") if file.is_file()]
+    uploaded = filter_repo_objects(files, ignore_patterns=["_*", "checkpoint-*"])
+    assert '"_*"' in inspect.getsource(Trainer.push_to_hub)
+    assert [file for file in uploaded if b"My secret" in (tmp_path / file).read_bytes()] == []
+    assert "My secret" in replies_in(tmp_path / "_sample_replies")[0][1]
+
+
+def test_replies_join_curves_outside_the_output_folder_but_not_on_another_machine(tmp_path):
+    for log_dir in (tmp_path / "tb", "memory://replies"):
+        bot_trainer(
+            tmp_path / "out", [CombinedTensorBoardCallback(log_dir), SampleRepliesCallback("Hi")], " Yes<EOL>"
+        ).evaluate()
+    assert len(replies_in(tmp_path / "tb")) == len(replies_in(tmp_path / "out")) == 1
+    store = fsspec.filesystem("memory")
+    assert store.find("replies")
+    assert not any(b"you> Hi" in data for data in map(store.cat, store.find("replies")))
+
+
+def test_context_parallelism_keeps_the_prompts_masks_and_gets_its_hooks_back(tmp_path):
+    attach = getattr(accelerate.big_modeling, "_attach_context_parallel_hooks", None)
+    if attach is None:
+        pytest.skip("This version of Accelerate has no context parallelism.")
+    _, tokenizer = tiny_bot()
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **sizes))
+    replier = Replier(model, tokenizer, 8)
+    prompts = [
+        replier.prompt([{"role": "user", "content": text}]) for text in ("Hi", "What are you doing today?")
+    ]
+    expected = replier.reply(prompts, seed=0)
+    attach(model)
+    assert replier.reply(prompts, seed=0) == expected
+    assert model.model.layers[0].self_attn._forward_pre_hooks

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import hf_trainkit
 from hf_trainkit import TrainingHealthCallback, diagnose
 from hf_trainkit._health.probes import base
+from hf_trainkit._health.rules import held_out
+from hf_trainkit._trainer.sharding import is_sharded
 from tests.support.health import (
     FAULTS,
     HEALTHY,
@@ -29,7 +32,8 @@ from tests.support.health import (
     watched,
     with_lora,
 )
-from tests.support.trainers import same_weights, training_arguments
+from tests.support.processes import ROOT
+from tests.support.trainers import classification_rows, same_weights, tiny_classifier, training_arguments
 
 SAVING = {"save_strategy": "steps", "save_steps": 10}
 
@@ -171,6 +175,9 @@ def test_stall_shows_where_the_process_waits_and_can_stop_the_run(tmp_path):
     )
     assert "in read_from_slow_disk" in callback.stopped_by.evidence
     assert trainer.state.global_step < 10
+    for file in filter(Path.is_file, tmp_path.rglob("*")):  # all of which push_to_hub may upload
+        assert str(ROOT).encode() not in file.read_bytes()
+        assert b"site-packages" not in file.read_bytes()
 
 
 def test_steady_slowness_is_no_stall(tmp_path):
@@ -251,3 +258,42 @@ def test_sft_trainer_gets_no_finding(tmp_path, lora, counting):
     model, rows = with_lora() if lora else tiny_gpt2(), text_rows(160, counting=counting)
     trl.SFTTrainer(model, args, train_dataset=rows, processing_class=tokenizer, callbacks=[callback]).train()
     assert callback.findings == []
+
+
+def test_the_model_is_not_run_again_where_that_would_call_a_users_hook(tmp_path, caplog):
+    model, calls = tiny_classifier(), []
+    model.classifier.register_forward_hook(lambda *_: calls.append(1))
+    watched(
+        partial(run, parts={"model": model}, max_steps=17, learning_rate=1e-6, eval_strategy="no"), tmp_path
+    )
+    assert len(calls) == 17
+    assert caplog.text.count("because that would call your hooks") == 1
+
+
+def test_a_classifier_with_quantisation_observers_is_run_again_as_a_copy(tmp_path):
+    def observed():
+        model = tiny_classifier()
+        model.classifier = torch.nn.Sequential(torch.ao.quantization.default_fake_quant(), model.classifier)
+        return model
+
+    scenario = partial(run, model=observed, max_steps=17, learning_rate=1e-5, eval_strategy="no")
+    (plain := scenario(tmp_path, [])).train()
+    assert same_weights(plain.model, watched(scenario, tmp_path)[1].model)
+
+
+def test_each_evaluation_is_judged_by_its_own_set_alone(tmp_path, monkeypatch):
+    judged, judge = [], held_out._oscillation
+    monkeypatch.setattr(
+        held_out, "_oscillation", lambda history, line: judged.append(line.split) or judge(history, line)
+    )
+    sets = {f"s{seed}": classification_rows(4, seed + 1) for seed in range(6)}
+    watched(partial(run, parts={"eval_dataset": sets, "compute_metrics": None}, max_steps=10), tmp_path)
+    assert judged == [f"eval_{name}" for name in sets]
+
+
+def test_tensor_parallelism_is_seen_where_it_leaves_plain_tensors(tmp_path):
+    model = tiny_classifier()
+    trainer = run(tmp_path, [], parts={"model": model})
+    assert not is_sharded(trainer)
+    model._tp_size = 2
+    assert is_sharded(trainer)

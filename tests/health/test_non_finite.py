@@ -7,7 +7,19 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from hf_trainkit import TrainingHealthCallback, diagnose
-from tests.support.health import AfterStep, Net, codes, poison, run, watched
+from hf_trainkit._health import finite
+from tests.support.health import (
+    AfterStep,
+    Net,
+    codes,
+    language_run,
+    poison,
+    run,
+    text_rows,
+    unlabelled_rows,
+    watched,
+)
+from tests.support.length import Stream
 from tests.support.processes import run_on_two_ranks
 
 
@@ -157,3 +169,69 @@ def test_nan_on_one_rank_ends_both_and_is_told_once(tmp_path):
     assert output.count("On rank 1: 1 of 5 trainable tensors") == 1
     assert output.count("eval-in-train at step") == output.count("no findings") == 1
     assert sound_checkpoints(tmp_path / "weight") == sound_checkpoints(tmp_path / "loss") == ["checkpoint-5"]
+
+
+@pytest.mark.parametrize("filtered", [True, False])
+def test_a_stretch_of_batches_without_labels_stops_nothing(tmp_path, filtered):
+    rows = [
+        row | {"labels": [-100] * 8 if 3 <= index < 33 else row["labels"]}
+        for index, row in enumerate(text_rows(44))
+    ]
+    stream = partial(Stream, rows)
+    scenario = partial(
+        language_run, rows=stream, per_device_train_batch_size=1, max_steps=44, logging_steps=1
+    )
+    callback, trainer = watched(partial(scenario, logging_nan_inf_filter=filtered), tmp_path)
+    assert (callback.stopped_by, trainer.state.global_step) == (None, 44)
+    assert codes(callback.findings) == ([] if filtered else ["non-finite"])
+
+
+@pytest.mark.parametrize("strategy", ["no", "steps", "epoch"])
+def test_a_run_that_is_stopped_with_sound_weights_is_saved(tmp_path, strategy, caplog):
+    callback, _ = watched(
+        partial(language_run, rows=unlabelled_rows, save_strategy=strategy, save_total_limit=1), tmp_path
+    )
+    assert sound_checkpoints(tmp_path) == [f"checkpoint-{callback.stopped_by.step}"] == ["checkpoint-20"]
+    assert "saved as checkpoint-20" in caplog.text
+
+
+def test_one_failed_look_does_not_end_the_protection(tmp_path, monkeypatch, caplog):
+    failures, look = [RuntimeError("busy")] * 3, finite.local_part
+
+    def flaky(weight):
+        if failures:
+            raise failures.pop()
+        return look(weight)
+
+    monkeypatch.setattr(finite, "local_part", flaky)
+    callback, _ = watched(
+        partial(run, also=[AfterStep({9}, poison)], save_strategy="steps", save_steps=5), tmp_path
+    )
+    assert callback.stopped_by.step == 10
+    assert sound_checkpoints(tmp_path) == ["checkpoint-5"]
+    assert caplog.text.count("could not check for non-finite") == 1
+
+
+def test_a_crash_on_broken_weights_names_them(tmp_path):
+    def sample(model):
+        torch.multinomial(model.head.weight.softmax(-1), 1)
+
+    trainer = run(tmp_path, [TrainingHealthCallback], also=[AfterStep({6}, poison), AfterStep({7}, sample)])
+    with pytest.raises(RuntimeError, match="probability tensor"):
+        trainer.train()
+    assert codes(diagnose(tmp_path)) == ["non-finite"]
+
+
+def test_steps_that_a_fused_optimizer_skips_are_not_frozen_weights(tmp_path):
+    def scenario(folder, callbacks):
+        trainer = with_scaler(
+            folder, callbacks, init_scale=2.0**20, optim="adamw_torch_fused", max_grad_norm=0
+        )
+        scaler = trainer.accelerator.scaler
+        trainer.model.head.weight.register_hook(
+            lambda grad: grad * torch.inf if scaler.get_scale() > 4 else grad
+        )
+        return trainer
+
+    callback, trainer = watched(scenario, tmp_path)
+    assert (callback.findings, trainer.accelerator.scaler.get_scale()) == ([], 4)

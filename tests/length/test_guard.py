@@ -21,6 +21,7 @@ from transformers import (
     MobileBertForSequenceClassification,
     Trainer,
     TrainerCallback,
+    default_data_collator,
 )
 
 from hf_trainkit import (
@@ -448,3 +449,25 @@ def test_the_dialogue_collators_batches_pass_and_its_rows_are_cut(tmp_path):
     assert losses(trainer("truncate", 40)) == losses(trainer("raise", LIMIT)) == losses(trainer(None, LIMIT))
     with pytest.raises(SequenceLengthError, match="40 tokens, row 0"):
         trainer("raise", 40).train()
+
+
+@pytest.mark.parametrize("kind", [Dataset.from_list, Stream])
+def test_token_types_beyond_the_table_are_an_error(tmp_path, kind):
+    data = [row | {"token_type_ids": [0] * 7 + [index == 2]} for index, row in enumerate(rows(4))]
+    data = kind([row | {"token_type_ids": list(map(int, row["token_type_ids"]))} for row in data])
+    assert guarded_trainer(tmp_path, data, args={"max_steps": 1}).train().global_step == 1
+    with pytest.raises(SequenceLengthError, match=r"token_type_ids outside .* has 1 row \(type 1"):
+        guarded_trainer(
+            tmp_path, data, model=tiny_classifier(type_vocab_size=1), args={"max_steps": 1}
+        ).train()
+
+
+def test_inputs_that_it_cannot_see_are_one_warning(tmp_path, caplog):
+    class Renaming(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return model(inputs["ids"], labels=inputs["labels"]).loss
+
+    data = [{"ids": row["input_ids"], "labels": 0} for row in rows(8)]
+    parts = {"data_collator": default_data_collator, "args": {"remove_unused_columns": False}}
+    guarded_trainer(tmp_path, data, cls=Renaming, **parts).train()
+    assert ["cannot see the model's inputs" in warning for warning in said(caplog)] == [True]

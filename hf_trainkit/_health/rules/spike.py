@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
@@ -26,7 +26,7 @@ class _Spike:
 
 
 def loss_spike(history: History) -> Finding | None:
-    loss = history.get("loss").finite()
+    loss = _measured(history.get("loss"))
     spikes = _spikes(loss)
     if not spikes:
         return None
@@ -49,11 +49,16 @@ def loss_spike(history: History) -> Finding | None:
 
 def could_be_spiking(loss: Series) -> bool:
     """A quick look at the newest log, so that a live run need not search its whole history each time."""
-    recent = loss.last(_SPREAD_LOGS + 1).finite()
+    recent = _measured(loss.last(_SPREAD_LOGS + 1))
     if len(recent.steps) <= _FEWEST_LOGS:
         return False
     *calm, value = recent.values
     return _spike_at(recent.steps[-1], value, calm, _start(loss), 1.0) is not None
+
+
+def _measured(loss: Series) -> Series:
+    """A loss of exactly 0.0 stands for batches with no labels, so the next one is no jump."""
+    return replace(loss, values=[value or math.nan for value in loss.values]).finite()
 
 
 def _start(loss: Series) -> float:
