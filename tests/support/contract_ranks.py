@@ -38,14 +38,14 @@ def uneven_stream():
 
 
 def fails_for_the_sample_on_rank_1():
+    held_out = token_rows(8, 1).to_list()
+
     def collate(rows):
-        if (
-            RANK == 1 and len(rows) == 8
-        ):  # Training takes 4 rows at a time, and the eval set has 3 for each rank.
+        if RANK == 1 and len(rows) == 8 and rows[0] not in held_out:  # Training takes 4 rows at a time.
             raise OSError("no such file")
         return default_data_collator(rows)
 
-    return {"data_collator": collate, "eval_dataset": token_rows(3 * dist.get_world_size(), 1)}
+    return {"data_collator": collate}
 
 
 class LogsOnRank0(TrainerCallback):
