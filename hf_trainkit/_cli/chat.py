@@ -39,10 +39,13 @@ def main(argv: list[str]) -> int:
     from transformers.utils.logging import disable_progress_bar
 
     from hf_trainkit._dialogue.chatbot import Chatbot
+    from hf_trainkit._trainer.refusals import loading
 
     if not sys.stdin.isatty():
         disable_progress_bar()
-    bot = Chatbot.from_pretrained(options.pop("model"), **options)
+    name = options.pop("model")
+    with loading(name):
+        bot = Chatbot.from_pretrained(name, **options)
     if isinstance(sys.stdin, io.TextIOWrapper):
         # ASCII means that no locale was set, and UTF-8 reads all that it does.
         encoding = "utf-8" if codecs.lookup(sys.stdin.encoding).name == "ascii" else None

@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
     parser = build_parser()
     options, others = parser.parse_known_args(argv)
     from hf_trainkit._cli import finetune
-    from hf_trainkit._cli.finetuning.folder import FinishedBotError
+    from hf_trainkit._finetune.folder import FinishedBotError
     from hf_trainkit._trainer.ranks import is_main_process
 
     if is_main_process():

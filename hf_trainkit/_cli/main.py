@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from hf_trainkit import __version__
+from hf_trainkit._errors import InputError
 from hf_trainkit._text import printable
 
 # Each is a module of this folder with `main(argv) -> int`, imported only when it is called.
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again on exit, which would print the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
-    except (ValueError, OSError) as error:
+    except InputError as error:
         if os.environ.get("HF_TRAINKIT_DEBUG"):
             raise
         print(f"hf-trainkit {command}: {printable(str(error))}", file=sys.stderr)

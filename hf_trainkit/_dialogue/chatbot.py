@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_trainkit._dialogue.generation import Message, Replier
+from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
 
 logger = get_logger(__name__)
@@ -18,6 +19,10 @@ logger = get_logger(__name__)
 _MAX_NEW_TOKENS = 128
 # What `generate` takes for "not set". With others it warns when it does not sample.
 _GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+
+
+class NoModelError(InputError, FileNotFoundError):
+    """The folder is missing, or holds no saved model."""
 
 
 class Chatbot:
@@ -54,7 +59,7 @@ class Chatbot:
         seed: int | None = None,
     ) -> None:
         if max_new_tokens is not None and max_new_tokens < 1:
-            raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
+            raise InputError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
         self.model, self.tokenizer = model, tokenizer
         self._sampling = _sampling_options(temperature, top_k, top_p)
         configured = getattr(getattr(model, "generation_config", None), "max_new_tokens", None)
@@ -88,7 +93,7 @@ class Chatbot:
         if not isinstance(text, str):
             raise TypeError(f"reply takes one message as a string, but got {type(text).__name__}.")
         if not text.strip():
-            raise ValueError("The message is empty. Say something for the bot to reply to.")
+            raise InputError("The message is empty. Say something for the bot to reply to.")
         prompt = self._replier.prompt([*self.history, {"role": "user", "content": text}])
         if prompt.was_cut:
             kept = len(prompt.messages[-1]["content"])
@@ -108,17 +113,17 @@ def import_peft() -> Any:
     try:
         import peft
     except ImportError as error:
-        raise ValueError("LoRA needs the peft package. Install it with: pip install peft") from error
+        raise InputError("LoRA needs the peft package. Install it with: pip install peft") from error
     return peft
 
 
 def _sampling_options(temperature: float | None, top_k: int | None, top_p: float | None) -> dict[str, Any]:
     if temperature is not None and not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be 0 or more, such as 0.7, but is {temperature!r}.")
+        raise InputError(f"temperature must be 0 or more, such as 0.7, but is {temperature!r}.")
     if top_k is not None and top_k < 0:
-        raise ValueError(f"top_k must be a number of tokens, or 0 for all, but is {top_k!r}.")
+        raise InputError(f"top_k must be a number of tokens, or 0 for all, but is {top_k!r}.")
     if top_p is not None and not 0 < top_p <= 1:
-        raise ValueError(f"top_p must be above 0 and at most 1, such as 0.9, but is {top_p!r}.")
+        raise InputError(f"top_p must be above 0 and at most 1, such as 0.9, but is {top_p!r}.")
     if temperature == 0:
         return _GREEDY
     options = {"temperature": temperature and float(temperature), "top_k": top_k, "top_p": top_p}
@@ -129,15 +134,15 @@ def _sampling_options(temperature: float | None, top_k: int | None, top_p: float
 def _check_folder(name: str) -> None:
     folder = Path(name)
     if folder.is_file():
-        raise ValueError(f"{name} is a file. Give the folder that holds the model.")
+        raise InputError(f"{name} is a file. Give the folder that holds the model.")
     if not folder.exists():
         # A Hub name has at most one slash, and none of a path's beginnings.
         if folder.is_absolute() or name.startswith(".") or name.count("/") > 1 or name.endswith("/"):
-            raise FileNotFoundError(f"There is no folder {name}. Give the --output_dir of a finished run.")
+            raise NoModelError(f"There is no folder {name}. Give the --output_dir of a finished run.")
     elif not any((folder / config).is_file() for config in ("config.json", "adapter_config.json")):
         newest = max(folder.glob("checkpoint-*"), key=os.path.getmtime, default=None)
         hint = f"Finish its run, or try {newest}." if newest else "Give the --output_dir of a finished run."
-        raise FileNotFoundError(f"{name} holds no saved model. {hint}")
+        raise NoModelError(f"{name} holds no saved model. {hint}")
 
 
 def _usable_device(device: str | torch.device | None) -> torch.device:
@@ -149,4 +154,4 @@ def _usable_device(device: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
-        raise ValueError(f"Cannot use the device {device!r} ({reason}). Try 'cpu'.") from error
+        raise InputError(f"Cannot use the device {device!r} ({reason}). Try 'cpu'.") from error

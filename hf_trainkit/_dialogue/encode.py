@@ -20,6 +20,7 @@ from hf_trainkit._dialogue.own_template import OwnTemplateLayout
 from hf_trainkit._dialogue.rows import SHAPE, messages_of
 from hf_trainkit._dialogue.template import DialogueTemplate
 from hf_trainkit._dialogue.windows import SHORTEST_WINDOW, Row, Windows, label
+from hf_trainkit._errors import InputError
 from hf_trainkit._trainer.labels import IGNORED
 
 _BATCH = 256
@@ -47,7 +48,7 @@ def encode_dialogues(
     max_length = _checked_length(max_length, tokenizer)
     if not isinstance(train_on, str) or (layout.roles and train_on not in ("all", *layout.roles)):
         roles = ", ".join(layout.roles or ["assistant"])
-        raise ValueError(f'train_on must be "all" or a role ({roles}). Received: train_on={train_on!r}')
+        raise InputError(f'train_on must be "all" or a role ({roles}). Received: train_on={train_on!r}')
 
     def encode(rows: Any, split: str | None = None) -> Dataset | IterableDataset:
         encoder = _Encoder(layout, max_length, train_on, split)
@@ -83,7 +84,7 @@ class _Encoder:
                 except (ValueError, TemplateError) as error:
                     cause = "the chat template refuses it: " if isinstance(error, TemplateError) else ""
                     fault = f"{cause}{str(error).rstrip('.')}"
-                    raise ValueError(f"Cannot encode row {index}{self._of_split}: {fault}.") from None
+                    raise InputError(f"Cannot encode row {index}{self._of_split}: {fault}.") from None
             raise
 
     def encode_streamed(self, batch: Mapping[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
@@ -185,7 +186,7 @@ def _list_array(lists: list[list[int]]) -> pa.ListArray:
 
 def _check_columns(names: list[str] | None) -> None:
     if names is not None and "messages" not in names:
-        raise ValueError(
+        raise InputError(
             f'The dataset has no "messages" column, only {names}. Rename the column that holds rows like '
             f"{SHAPE}, or convert the file with read_chats."
         )
@@ -197,7 +198,7 @@ def _layout_of(tokenizer: PreTrainedTokenizerBase) -> Layout:
             f"encode_dialogues takes dialogues, then a tokenizer. Received: {type(tokenizer).__name__}"
         )
     if not tokenizer.chat_template:
-        raise ValueError("This tokenizer has no chat template. Call setup_dialogue(model, tokenizer) first.")
+        raise InputError("This tokenizer has no chat template. Call setup_dialogue(model, tokenizer) first.")
     template = DialogueTemplate.of(tokenizer)
     return MarkerLayout(tokenizer, template) if template else OwnTemplateLayout(tokenizer)
 
@@ -207,11 +208,11 @@ def _checked_length(max_length: Any, tokenizer: PreTrainedTokenizerBase) -> int 
     if max_length is None:
         return limit
     if not isinstance(max_length, Integral) or int(max_length) < SHORTEST_WINDOW:
-        raise ValueError(
+        raise InputError(
             f"max_length must be an integer, {SHORTEST_WINDOW} or more. Received: max_length={max_length!r}"
         )
     if limit and int(max_length) > limit:
-        raise ValueError(
+        raise InputError(
             f"max_length={max_length} is more than the {limit:,} tokens that the model accepts "
             "(tokenizer.model_max_length). Lower it, or leave it out."
         )

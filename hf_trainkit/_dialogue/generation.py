@@ -9,6 +9,7 @@ import torch
 from jinja2 import TemplateError
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._trainer.randomness import preserved_random_state
 
@@ -50,7 +51,7 @@ class Replier:
 
     def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int) -> None:
         if reason := why_it_cannot_chat(model, tokenizer):
-            raise ValueError(f"This model cannot chat. {reason}")
+            raise InputError(f"This model cannot chat. {reason}")
         self._model, self._tokenizer = model, tokenizer
         limit = length_limit(model).tokens
         self.max_new_tokens = min(max_new_tokens, limit // 2) if limit else max_new_tokens
@@ -135,7 +136,7 @@ class Replier:
                 messages, add_generation_prompt=True, return_dict=False, tokenizer_kwargs={"verbose": False}
             )
         except TemplateError as error:
-            raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+            raise InputError(f"The model's chat template refuses this conversation: {error}") from error
 
     def _fits(self, ids: list[int]) -> bool:
         return self._prompt_room is None or len(ids) <= self._prompt_room
@@ -152,7 +153,7 @@ class Replier:
             else:
                 too_long = length
         if best is None:
-            raise ValueError(
+            raise InputError(
                 f"No message fits into the {self._prompt_room} tokens that the reply leaves free. "
                 "Shorten the system message, or lower max_new_tokens."
             )

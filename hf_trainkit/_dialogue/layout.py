@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.markers import plain_ids
 from hf_trainkit._dialogue.template import DialogueTemplate
+from hf_trainkit._errors import InputError
 
 Messages = list[dict[str, Any]]
 
@@ -72,7 +73,7 @@ class MarkerLayout:
     def _find_turns(self, ids: list[int], count: int) -> Encoded:
         spans, end = [], len(self.bos)
         if ids[end:].count(self._eol) != count:
-            raise ValueError(
+            raise InputError(
                 f"the tokenizer does not give {self._template.eol} once per message. Use the tokenizer "
                 "as setup_dialogue left it, with split_special_tokens off"
             )

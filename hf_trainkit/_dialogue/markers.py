@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.defusing import WORD_JOINER, replacements, runs_into, special_tokens
 from hf_trainkit._dialogue.template import DialogueTemplate
+from hf_trainkit._errors import InputError
 
 EOL = "<EOL>"
 SPEAKERS = {"user": "<|user|>", "assistant": "<|assistant|>", "system": "<|system|>"}
@@ -29,7 +30,7 @@ def plan_template(
     if spare_token(tokenizer, markers) is None:
         tokens.append(PAD)
     if clash := next((token for token in tokens if runs_into(token, eol)), None):
-        raise ValueError(
+        raise InputError(
             f"eol_token={eol!r} starts as {clash!r} ends, so a message's last characters could join it. "
             f"Use a spelling in brackets, such as {EOL!r}."
         )
@@ -73,7 +74,7 @@ def _check_nothing_is_respelled(present: DialogueTemplate, speakers: Mapping[str
     asked.append((present.eol, present.eol if eol == EOL else eol))
     for old, new in asked:
         if old != new:
-            raise ValueError(
+            raise InputError(
                 f"This tokenizer is already set up with {old!r}, which cannot become {new!r}. "
                 "Leave out speakers= and eol_token=, or start again from the base model."
             )
@@ -84,12 +85,12 @@ def _check_spellings(tokenizer: PreTrainedTokenizerBase, markers: list[str]) -> 
     words = tokenizer.get_vocab().keys() - special
     for marker in markers:
         if len(marker) < 2 or marker != marker.strip() or WORD_JOINER in marker:
-            raise ValueError(
+            raise InputError(
                 "A speaker or end-of-turn token needs two or more characters, and no white space at "
                 f"either end, such as '<|alice|>'. Received: {marker!r}"
             )
         if marker in words:
-            raise ValueError(
+            raise InputError(
                 f"{marker!r} is an ordinary token of this tokenizer, so it cannot also mark a turn. "
                 f"Use a new spelling, such as {f'<|{marker}|>'!r}."
             )
@@ -97,4 +98,4 @@ def _check_spellings(tokenizer: PreTrainedTokenizerBase, markers: list[str]) -> 
     for inner, outer in [*permutations(markers, 2), *around]:
         if inner in outer:
             relation = "is used twice" if inner == outer else f"is part of {outer!r}"
-            raise ValueError(f"{inner!r} {relation}. Give each speaker and the end of a turn its own token.")
+            raise InputError(f"{inner!r} {relation}. Give each speaker and the end of a turn its own token.")

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.defusing import special_tokens
 from hf_trainkit._dialogue.layout import Encoded, Messages
+from hf_trainkit._errors import InputError
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's inner use.
 _SANITIZER_MARKS = "[\U000f0000\U000f0001]"  # transformers takes these out of a text.
@@ -31,7 +32,7 @@ class OwnTemplateLayout:
         try:
             opening = self._ids(_EXCHANGE)[:1]
         except TemplateError as error:
-            raise ValueError(
+            raise InputError(
                 f"This tokenizer's chat template refuses a user's message and a reply: {error}. "
                 "To replace it, set tokenizer.chat_template = None and call setup_dialogue."
             ) from error

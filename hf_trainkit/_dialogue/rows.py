@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hf_trainkit._dialogue.layout import Messages
+from hf_trainkit._errors import InputError
 
 SHAPE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}'
 
@@ -13,17 +14,17 @@ def messages_of(row: Any, roles: Collection[str] | None) -> Messages:
     """Return the messages of a row, or of a bare list of them. A ValueError says what is wrong."""
     if isinstance(row, Mapping):
         if "messages" not in row:
-            raise ValueError(
+            raise InputError(
                 f'it has no "messages", only {reprlib.repr(list(row))}. A row looks like {SHAPE}'
             )
         row = row["messages"]
     if hasattr(row, "tolist"):  # pandas holds lists as arrays
         row = row.tolist()
     if not isinstance(row, list | tuple):
-        raise ValueError(f"its messages are {reprlib.repr(row)}, not a list. A row looks like {SHAPE}")
+        raise InputError(f"its messages are {reprlib.repr(row)}, not a list. A row looks like {SHAPE}")
     for number, message in enumerate(row):
         if fault := _fault(message, roles):
-            raise ValueError(f"message {number:,} {fault}")
+            raise InputError(f"message {number:,} {fault}")
     return list(row)
 
 

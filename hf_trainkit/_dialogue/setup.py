@@ -10,6 +10,7 @@ from hf_trainkit._dialogue.embeddings import related_ids, row_count, start_rows
 from hf_trainkit._dialogue.markers import EOL, PAD, plan_template, spare_token
 from hf_trainkit._dialogue.own_template import OwnTemplateLayout
 from hf_trainkit._dialogue.template import DialogueTemplate
+from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.ranks import is_main_process
@@ -65,7 +66,7 @@ def _install(
     tokens = template.markers + ([PAD] if pad == PAD else [])
     without_row = _without_row(model, tokenizer, tokens)
     if without_row and getattr(model, "peft_config", None):
-        raise ValueError(
+        raise InputError(
             "This model already has a PEFT adapter, so its embeddings cannot grow. "
             "Call setup_dialogue before get_peft_model or PeftModel.from_pretrained."
         )
@@ -135,7 +136,7 @@ def _check_arguments(model: Any, tokenizer: Any, speakers: Any, eol_token: Any) 
             f"Received: {type(model).__name__}, {type(tokenizer).__name__}"
         )
     if model.config.is_encoder_decoder or model.get_output_embeddings() is None or not model.can_generate():
-        raise ValueError(
+        raise InputError(
             f"setup_dialogue needs a causal language model. Received: {type(model).__name__}. "
             "Load a decoder such as GPT-2 with AutoModelForCausalLM."
         )

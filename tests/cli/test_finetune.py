@@ -11,11 +11,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from hf_trainkit import Chatbot, encode_dialogues
-from hf_trainkit._cli.finetuning.data import split_dialogues
-from hf_trainkit._cli.finetuning.model import load
-from hf_trainkit._cli.finetuning.options import build_parser, training_arguments
-from hf_trainkit._cli.finetuning.progress import RunNotes
+from hf_trainkit._cli.finetune import build_parser, settings_from
 from hf_trainkit._cli.main import main
+from hf_trainkit._finetune.data import split_dialogues
+from hf_trainkit._finetune.model import load
+from hf_trainkit._finetune.progress import RunNotes
+from hf_trainkit._finetune.settings import training_arguments
 from tests.support.bots import everyday_dialogues, fresh_wandb, notes_of, save_base_model, write_dialogues
 from tests.support.curves import wandb_runs
 
@@ -254,7 +255,8 @@ def test_bad_input_gets_one_message_and_leaves_no_folder(finetune, tmp_path, cap
     ],
 )
 def test_defaults_give_way_to_trainers_flags(flags, keeps_best):
-    args = training_arguments(build_parser().parse_args(["chats", "--output_dir", "out", *flags.split()]))
+    options = build_parser().parse_args(["chats", "--output_dir", "out", *flags.split()])
+    args = training_arguments(settings_from(options))
     assert args.load_best_model_at_end == keeps_best
     assert args.optim == "adamw_torch_fused"
 

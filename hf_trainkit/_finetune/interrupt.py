@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
 from typing import Any
+from unittest.mock import patch
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -32,7 +34,8 @@ class SaveOnInterrupt(TrainerCallback):
         )
         before = {number: signal.signal(number, self._on_signal) for number in signals}
         try:
-            yield
+            with _workers_deaf_to_ctrl_c():
+                yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -62,9 +65,6 @@ class SaveOnInterrupt(TrainerCallback):
         if on_any_rank(self._asked_at is not None, args.device) and state.global_step < state.max_steps:
             self.stopped = control.should_training_stop = True
             args.load_best_model_at_end = False
-            # With a limit of one, Trainer would end by deleting every checkpoint but the best.
-            if args.save_total_limit == 1:
-                args.save_total_limit = 2
         return self.stopped
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -79,3 +79,26 @@ class SaveOnInterrupt(TrainerCallback):
                     os.write(2, b"\nSaving a checkpoint after this step. Ctrl-C again quits without one.\n")
         elif number == signal.SIGINT and time.monotonic() - self._asked_at > _ECHO_SECONDS:
             raise KeyboardInterrupt
+
+
+@contextmanager
+def _workers_deaf_to_ctrl_c() -> Iterator[None]:
+    """Start data loaders with SIGINT blocked. A terminal sends it to them too, and their death ends the run.
+
+    A spawned worker inherits no handler, and spends seconds on imports before it could set one. It does
+    inherit the mask, as does a fork server.
+    """
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
+    start = BaseProcess.start
+
+    def start_deaf(process: BaseProcess) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            start(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    with patch.object(BaseProcess, "start", start_deaf):
+        yield

@@ -1,4 +1,4 @@
-"""Perplexity per taught token. Trainer's eval loss is a mean of batch means, so it moves with batching."""
+"""Perplexity per supervised token. Trainer's eval loss, a mean of batch means, moves with batching."""
 
 import math
 

@@ -1,6 +1,5 @@
-"""From the files on the command line to encoded training and validation rows."""
+"""From dialogues to encoded training and validation rows."""
 
-import argparse
 import hashlib
 import json
 from collections import defaultdict
@@ -8,8 +7,9 @@ from typing import Any, NamedTuple
 
 from datasets import Dataset
 
-from hf_trainkit._cli.chat_options import load_chats
 from hf_trainkit._dialogue.encode import encode_dialogues
+from hf_trainkit._errors import InputError
+from hf_trainkit._finetune.settings import Settings
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import counted
 
@@ -25,11 +25,11 @@ class Split(NamedTuple):
     digest: str  # Of the dialogues, whatever files they came from.
 
 
-def read_and_split(options: argparse.Namespace) -> Split:
-    split = split_dialogues(load_chats(options), options.validation_share, options.train_on)
+def split_and_report(dialogues: Dataset, settings: Settings) -> Split:
+    split = split_dialogues(dialogues, settings.validation_share, settings.train_on)
     held_out = len(split.validation or ())
     print(f"{'Split':<11}{counted(len(split.train), 'dialogue')} for training, {held_out:,} for validation")
-    if not held_out and options.validation_share != 0:
+    if not held_out and settings.validation_share != 0:
         logger.warning(
             "There is only one dialogue to learn from, so nothing is held out and overfitting will not show. "
             "For a chat with times, a lower --gap_hours makes more dialogues."
@@ -40,7 +40,7 @@ def read_and_split(options: argparse.Namespace) -> Split:
 def split_dialogues(dialogues: Dataset, share: float | None, train_on: str) -> Split:
     """Hold out whole dialogues, the same ones every time. Copies of a dialogue stay on one side."""
     copies: dict[bytes, list[int]] = defaultdict(list)
-    taught: dict[bytes, int] = {}  # Characters that carry loss.
+    supervised: dict[bytes, int] = {}  # Characters that carry loss.
     digest = hashlib.sha256()
     for index, row in enumerate(dialogues):
         turns = row["messages"]
@@ -48,11 +48,11 @@ def split_dialogues(dialogues: Dataset, share: float | None, train_on: str) -> S
         digest.update(key)
         copies[key].append(index)
         if size := sum(len(turn["content"]) for turn in turns if train_on in ("all", turn["role"])):
-            taught[key] = taught.get(key, 0) + size
-    if not taught:
-        raise ValueError("The assistant says nothing in these chats. Name who it is with --assistant.")
+            supervised[key] = supervised.get(key, 0) + size
+    if not supervised:
+        raise InputError("The assistant says nothing in these chats. Name who it is with --assistant.")
 
-    held_out = {index for key in _choose(taught, share) for index in copies[key]}
+    held_out = {index for key in _choose(supervised, share) for index in copies[key]}
     train = dialogues.select([index for index in range(len(dialogues)) if index not in held_out])
     return Split(train, dialogues.select(sorted(held_out)) if held_out else None, digest.hexdigest())
 
@@ -78,5 +78,5 @@ def encode(split: Split, tokenizer: Any, max_length: int, train_on: str) -> Spli
         for part in (split.train, split.validation)
     )
     if not train:
-        raise ValueError("No dialogue gave a row to train on. See the counts above for why.")
+        raise InputError("No dialogue gave a row to train on. See the counts above for why.")
     return Split(train, validation or None, split.digest)

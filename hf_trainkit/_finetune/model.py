@@ -1,31 +1,30 @@
 """Loading the model to start from, and saving the bot."""
 
-import argparse
+import os
 import shutil
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
 from hf_trainkit._dialogue.chatbot import import_peft
 from hf_trainkit._dialogue.setup import dialogue_token_ids, setup_dialogue
+from hf_trainkit._errors import InputError
+from hf_trainkit._finetune.settings import Settings
+from hf_trainkit._trainer.refusals import loading, writing
 
 
 def load(name: str) -> tuple[Any, Any]:
-    try:
+    with loading(f"--model {name}"):
         tokenizer = AutoTokenizer.from_pretrained(name)
         # Half-precision weights would round small updates away; mixed precision gives the speed.
         # On a GPU, transformers 5.27 would fetch kernels from the Hub at the first step, and fail offline.
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(
-            f"Cannot load --model {name}: {reason}\nGive a causal language model's Hub name or folder."
-        ) from error
     setup_dialogue(model, tokenizer)
     return model, tokenizer
 
@@ -51,30 +50,31 @@ def with_lora(model: Any, tokenizer: Any, rank: int) -> Any:
     warnings.filterwarnings(
         "ignore", message=r"Found unexpected adapter keys: \[[^,]*trainable_tokens_delta'\]"
     )
-    return peft.get_peft_model(model, config)
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f"--lora does not work with this model: {error}\nTrain without it.") from error
 
 
-def save_weights(trainer: Trainer, folder: Path) -> None:
-    """Call it on every rank: sharded weights are gathered."""
-    if trainer.is_fsdp_enabled:
-        # With a sharded state dict, save_model writes nothing.
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    trainer.model.config.use_cache = True  # Trainer turned it off.
-    trainer.save_model(str(folder))
+def tokenizer_files(tokenizer: Any) -> list[str]:
+    """Return the names that saving it will take."""
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return os.listdir(folder)
 
 
-def make_standalone(folder: Path, options: argparse.Namespace) -> None:
+def make_standalone(folder: Path, settings: Settings) -> None:
     """Turn what Trainer saved into a model that plain transformers loads."""
     if not any(folder.glob("*model*.safetensors")) and not any(folder.glob("*model*.bin")):
-        raise ValueError(
+        raise InputError(
             "Trainer saved no whole weights. With DeepSpeed ZeRO-3, set "
             "stage3_gather_16bit_weights_on_model_save to true, and run the same command again."
         )
-    if not options.lora:
+    if not settings.lora:
         return
     # Into a fresh copy, since the trained one may be sharded. ZeRO-3 would shard the copy too.
     unset_hf_deepspeed_config()
-    base, tokenizer = load(options.model)
+    base, tokenizer = load(settings.model)
     merged = import_peft().PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
     merged.config.use_cache = True
     shutil.rmtree(folder)

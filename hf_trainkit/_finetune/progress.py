@@ -1,17 +1,17 @@
-"""What the command shows and notes while it trains."""
+"""What a run shows and notes while it trains."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
-from hf_trainkit._cli.finetuning.folder import OWNER
-from hf_trainkit._cli.finetuning.perplexity import perplexity
-from hf_trainkit._trainer.calling import calling_trainer
+from hf_trainkit._finetune.manifest import OWNER
+from hf_trainkit._trainer.checkpoint_files import choose_best_among
+from hf_trainkit._trainer.ranks import is_main_process
 from hf_trainkit._trainer.stored import stored_state
 
 
@@ -34,9 +34,10 @@ def no_false_alarm(model: Any) -> Iterator[None]:
     tied = getattr(model.config, "tie_word_embeddings", False)
 
     def is_news(record: logging.LogRecord) -> bool:
-        return not (
-            tied and "missing keys in the checkpoint model loaded: ['lm_head.weight']" in str(record.msg)
-        )
+        text = str(record.msg)
+        if text.startswith("Could not locate the best model"):
+            return is_main_process()  # It sends the weights to the others.
+        return not (tied and "missing keys in the checkpoint model loaded: ['lm_head.weight']" in text)
 
     logger = logging.getLogger("transformers.trainer")
     logger.addFilter(is_news)
@@ -74,15 +75,17 @@ class ProgressBar(ProgressCallback):
 
 
 class RunNotes(TrainerCallback):
-    """Keeps the run's settings and its first perplexity in every checkpoint."""
+    """Keeps the run's identity and its first perplexity in every checkpoint, and mends a resumed state."""
 
-    def __init__(self, settings: dict[str, Any], scored_rows: Dataset) -> None:
-        self._settings, self._scored_rows = settings, scored_rows
+    def __init__(self, identity: dict[str, Any], perplexity: Callable[[], float]) -> None:
+        self._identity, self._perplexity = identity, perplexity
+        self.whole_checkpoints: dict[int, Path] = {}
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
-        if not (notes := stored_state(state, OWNER)):
-            before = perplexity(calling_trainer(self), self._scored_rows)
-            notes.update(settings=self._settings, perplexity_before=before)
+        if notes := stored_state(state, OWNER):
+            choose_best_among(self.whole_checkpoints, state, args)
+        else:
+            notes.update(settings=self._identity, perplexity_before=self._perplexity())
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -1,1 +1,0 @@
-"""The parts of `hf-trainkit finetune`. `run` puts them together."""

@@ -1,0 +1,1 @@
+"""From dialogues to a saved bot. `run` puts the parts together."""

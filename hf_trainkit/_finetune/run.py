@@ -1,0 +1,221 @@
+"""From settings and dialogues to a saved bot."""
+
+import errno
+import math
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import ProgressCallback, TrainerCallback, TrainingArguments, set_seed
+
+from hf_trainkit._curves.plot import plot_curves, save_figure
+from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
+from hf_trainkit._curves.train_metrics import TrainMetricsCallback
+from hf_trainkit._curves.wandb import CombinedWandbCallback
+from hf_trainkit._dialogue.chatbot import import_peft
+from hf_trainkit._dialogue.collator import DialogueCollator
+from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
+from hf_trainkit._errors import InputError
+from hf_trainkit._finetune import data
+from hf_trainkit._finetune.folder import OutputFolder
+from hf_trainkit._finetune.interrupt import SaveOnInterrupt
+from hf_trainkit._finetune.keeper import FolderKeeper
+from hf_trainkit._finetune.manifest import CURVES_FILE, OWNER
+from hf_trainkit._finetune.model import load, make_standalone, tokenizer_files, with_lora
+from hf_trainkit._finetune.outcome import Diverged, Interrupted, Outcome, SavedBot
+from hf_trainkit._finetune.perplexity import perplexity
+from hf_trainkit._finetune.processes import ReportedByMain, everywhere, on_main
+from hf_trainkit._finetune.progress import ProgressBar, RunNotes, no_false_alarm, transformers_bars
+from hf_trainkit._finetune.settings import (
+    Settings,
+    check,
+    count_steps,
+    fit_to_data,
+    reports_to_wandb,
+    run_identity,
+    training_arguments,
+)
+from hf_trainkit._health.callback import TrainingHealthCallback
+from hf_trainkit._history.run import STATE_FILE
+from hf_trainkit._length.callback import SequenceLengthGuardCallback
+from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.careful import CarefulTrainer
+from hf_trainkit._trainer.fsdp_adapters import keep_tied_tokens_in_one_shard
+from hf_trainkit._trainer.ranks import is_main_process
+from hf_trainkit._trainer.refusals import write_error, writing
+from hf_trainkit._trainer.stored import stored_state
+from hf_trainkit._trainer.versions import chosen_logging_dir
+
+logger = get_logger(__name__)
+
+_DEFAULT_MAX_LENGTH = 512
+_SAMPLED_ROWS = 128
+
+
+def finetune(settings: Settings, read_dialogues: Callable[[], Dataset]) -> Outcome:
+    """Call it on every rank. Only the main one reads the dialogues, once the settings are known to be sound.
+
+    Bad input raises InputError on the main rank, and ReportedByMain on the others.
+    """
+    args = everywhere(lambda: training_arguments(settings))
+    with ExitStack() as held:
+        try:
+            return _Run(settings, args, read_dialogues, held).train()
+        except OSError as error:  # From a logger of Trainer's, say.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise write_error(settings.output_dir, error) from error
+            raise
+
+
+class _Run:
+    """Every rank goes through the same steps in the same order."""
+
+    def __init__(
+        self, settings: Settings, args: TrainingArguments, read: Callable[[], Dataset], held: ExitStack
+    ) -> None:
+        self._settings, self._args = settings, args
+        self._folder = OutputFolder(settings)
+        on_main(self._check)
+        dialogues: Any = everywhere(
+            lambda: data.split_and_report(read(), settings) if is_main_process() else None
+        )
+        with transformers_bars(shown=is_main_process() and not args.disable_tqdm):  # For a download.
+            self._model, tokenizer = everywhere(self._load)
+        max_length = settings.max_length or min(tokenizer.model_max_length, _DEFAULT_MAX_LENGTH)
+        rows = on_main(lambda: data.encode(dialogues, tokenizer, max_length, settings.train_on))
+        self._steps = count_steps(args, len(rows.train))
+        fit_to_data(args, settings, self._steps, validates=rows.validation is not None)
+        self._identity = run_identity(settings, args, max_length, rows.digest)
+        self._keeper = FolderKeeper(self._folder, args.save_total_limit, held)
+
+        self._scored_rows: Dataset = rows.validation or rows.train.take(min(len(rows.train), _SAMPLED_ROWS))
+        self._notes = RunNotes(self._identity, lambda: perplexity(self._trainer, self._scored_rows))
+        self._interrupt = SaveOnInterrupt()
+        self._health = TrainingHealthCallback()
+        self._replies = SampleRepliesCallback(settings.prompts, to_wandb=settings.replies_to_wandb)
+        self._trainer: CarefulTrainer = everywhere(lambda: self._new_trainer(tokenizer, rows))
+
+    def train(self) -> Outcome:
+        trainer = self._trainer
+        names = on_main(lambda: tokenizer_files(trainer.processing_class))
+        whole = self._notes.whole_checkpoints = self._keeper.begin(self._identity, self._steps, names)
+        checkpoint = None
+        if whole:
+            trainer.resumed_step = max(whole)
+            checkpoint = str(whole[trainer.resumed_step])
+            self._args.eval_on_start = False
+            on_main(lambda: print(f"Resuming from {checkpoint}", flush=True))
+        with self._interrupt.listening(), transformers_bars(shown=False), no_false_alarm(self._model):
+            trainer.train(resume_from_checkpoint=checkpoint)
+            return self._finish()
+
+    def _check(self) -> None:
+        check(self._settings, self._args)
+        if self._settings.lora:
+            import_peft()
+        with writing(self._folder.path):
+            self._folder.check()
+
+    def _load(self) -> tuple[Any, Any]:
+        set_seed(self._args.seed)
+        model, tokenizer = load(self._settings.model)
+        if self._settings.lora:
+            model = with_lora(model, tokenizer, self._settings.lora_rank)
+        return model, tokenizer
+
+    def _new_trainer(self, tokenizer: Any, rows: data.Split) -> CarefulTrainer:
+        trainer = CarefulTrainer(
+            checkpointing=lambda write: self._keeper.save_checkpoint(self._trainer.state, write),
+            model=self._model,
+            args=self._args,
+            train_dataset=rows.train,
+            eval_dataset=rows.validation,
+            processing_class=tokenizer,
+            data_collator=DialogueCollator(tokenizer, self._model),
+            callbacks=self._callbacks(),
+        )
+        if trainer.needs_shared_folder() and not self._keeper.is_shared:
+            raise InputError(
+                f"The machines do not share {self._folder.path}, so this kind of sharding could not load the "
+                "best checkpoint. Use a folder that they share, or add --load_best_model_at_end false."
+            )
+        if self._settings.lora:
+            keep_tied_tokens_in_one_shard(trainer)
+        if trainer.pop_callback(ProgressCallback):
+            # First, so that its evaluation bar is gone before the others print.
+            trainer.callback_handler.callbacks.insert(1, ProgressBar())
+        return trainer
+
+    def _callbacks(self) -> list[TrainerCallback]:
+        return [
+            self._notes,
+            self._interrupt,
+            CombinedTensorBoardCallback(),
+            *([CombinedWandbCallback()] if reports_to_wandb(self._args) else []),
+            TrainMetricsCallback(min(len(self._scored_rows), _SAMPLED_ROWS)),
+            SequenceLengthGuardCallback(),
+            self._replies,
+            self._health,
+        ]
+
+    def _finish(self) -> Outcome:
+        trainer, folder, state = self._trainer, self._folder, self._trainer.state
+        if reports_to_wandb(self._args) and (wandb := sys.modules.get("wandb")):
+            wandb.finish()  # W&B uploads the console for as long as its run is active.
+        if self._interrupt.stopped and not self._health.stopped_by:
+            step = state.global_step
+            return Interrupted(step, state.max_steps, folder.path / f"checkpoint-{step}")
+        if not self._keeper.is_shared:
+            trainer.send_best_weights()
+        after = math.nan if self._health.stopped_by else perplexity(trainer, self._scored_rows)
+        if not math.isfinite(after):
+            on_main(writing(folder.path)(self._save_history))
+            return Diverged(state.global_step)
+
+        replies = self._replies._transcript(self._replies._sample(trainer))
+        self._save_bot()
+        self._keeper.drop_spare_checkpoints(state)
+        notes = stored_state(state, OWNER)
+        notes.update(finished=True, perplexity_after=after)
+        is_best = self._args.load_best_model_at_end and state.best_model_checkpoint
+        return SavedBot(
+            steps=state.global_step,
+            best_step=state.best_global_step if is_best else None,
+            perplexity_before=notes["perplexity_before"],
+            perplexity_after=after,
+            scored_on="validation" if trainer.eval_dataset else "training",
+            replies=replies,
+            log_dir=chosen_logging_dir(self._args) or str(folder.path / "runs"),
+            picture=on_main(writing(folder.path)(self._save_history)),
+        )
+
+    def _save_bot(self) -> None:
+        folder = self._folder
+        self._model.config.use_cache = True  # Trainer turned it off.
+        try:
+            everywhere(lambda: self._trainer.save_whole_model(folder.staging))
+            on_main(writing(folder.path)(lambda: make_standalone(folder.staging, self._settings)))
+        except (InputError, ReportedByMain):
+            shutil.rmtree(folder.staging, ignore_errors=True)
+            raise
+        on_main(writing(folder.path)(folder.put_bot_in_place))
+
+    def _save_history(self) -> Path | None:
+        """Return the picture of the curves, if there is one."""
+        folder = self._folder
+        folder.staging.mkdir()
+        self._trainer.state.save_to_json(str(folder.staging / STATE_FILE))
+        folder.move_in()
+        try:
+            if folder.is_taken(CURVES_FILE):
+                raise InputError("a file that finetune did not write has that name.")
+            save_figure(plot_curves(folder.path), folder.staging / CURVES_FILE)
+            folder.move_in()
+        except (ValueError, OSError) as error:  # A run that logged nothing still made a bot.
+            logger.warning("The curves were not drawn in %s: %s", CURVES_FILE, error)
+            return None
+        return folder.path / CURVES_FILE
