@@ -5,7 +5,7 @@ import math
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._length.callback import SequenceLengthGuardCallback
 from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.careful import CarefulTrainer
-from hf_trainkit._trainer.fsdp_adapters import keep_tied_tokens_in_one_shard
+from hf_trainkit._trainer.fsdp_adapters import adapters_under_fsdp
 from hf_trainkit._trainer.ranks import is_main_process
 from hf_trainkit._trainer.refusals import write_error, writing
 from hf_trainkit._trainer.stored import stored_state
@@ -110,7 +110,8 @@ class _Run:
             self._args.eval_on_start = False
             on_main(lambda: print(f"Resuming from {checkpoint}", flush=True))
         with self._interrupt.listening(), transformers_bars(shown=False), no_false_alarm(self._model):
-            trainer.train(resume_from_checkpoint=checkpoint)
+            with adapters_under_fsdp(trainer) if self._settings.lora else nullcontext():
+                trainer.train(resume_from_checkpoint=checkpoint)
             return self._finish()
 
     def _check(self) -> None:
@@ -143,8 +144,6 @@ class _Run:
                 f"The machines do not share {self._folder.path}, so this kind of sharding could not load the "
                 "best checkpoint. Use a folder that they share, or add --load_best_model_at_end false."
             )
-        if self._settings.lora:
-            keep_tied_tokens_in_one_shard(trainer)
         if trainer.pop_callback(ProgressCallback):
             # First, so that its evaluation bar is gone before the others print.
             trainer.callback_handler.callbacks.insert(1, ProgressBar())

@@ -1,6 +1,8 @@
-"""Making PEFT's trainable tokens work under FSDP."""
+"""Making LoRA adapters and PEFT's trainable tokens work under FSDP."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -8,7 +10,39 @@ import torch
 from transformers import Trainer
 
 
-def keep_tied_tokens_in_one_shard(trainer: Trainer) -> None:
+@contextmanager
+def adapters_under_fsdp(trainer: Trainer) -> Iterator[None]:
+    """Train a LoRA model inside this. Without FSDP it does nothing."""
+    with ExitStack() as patches:
+        if trainer.is_fsdp_enabled:
+            plugin = trainer.accelerator.state.fsdp_plugin
+            # Adapters are small, and PEFT cannot load trainable tokens from a sharded checkpoint.
+            plugin.state_dict_config = plugin.optim_state_dict_config = None
+            plugin.set_state_dict_type("FULL_STATE_DICT")
+            if getattr(trainer.accelerator, "is_fsdp2", False):
+                _keep_tied_tokens_in_one_shard(trainer)
+            else:
+                # The frozen table and its trainable rows share a unit, which a flat parameter cannot do.
+                plugin.use_orig_params = True
+                # Accelerate calls these. PEFT's own fail on the ranks that gather no weights, and match
+                # no names when they load into FSDP 1's wrappers.
+                patches.enter_context(patch("peft.get_peft_model_state_dict", _adapter_weights))
+                patches.enter_context(patch("peft.set_peft_model_state_dict", _load_adapter_weights))
+        yield
+
+
+def _adapter_weights(model: torch.nn.Module, adapter_name: str) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in model.state_dict().items() if adapter_name in name.split(".")}
+
+
+def _load_adapter_weights(model: torch.nn.Module, weights: dict[str, torch.Tensor], adapter_name: str) -> Any:
+    result = model.load_state_dict(weights, strict=False)
+    if result.unexpected_keys:
+        raise RuntimeError(f"The checkpoint has weights that the model lacks: {result.unexpected_keys}")
+    return result
+
+
+def _keep_tied_tokens_in_one_shard(trainer: Trainer) -> None:
     """Let FSDP 2 shard a model whose tied embeddings and head have PEFT's trainable tokens.
 
     Accelerate compares their `weight`, which PEFT computes afresh, takes them for untied, and fails when
@@ -16,8 +50,6 @@ def keep_tied_tokens_in_one_shard(trainer: Trainer) -> None:
     """
     model: Any = trainer.model
     accelerator = trainer.accelerator
-    if not getattr(accelerator, "is_fsdp2", False):
-        return
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if set(embeddings.parameters()).isdisjoint(head.parameters()):
         return

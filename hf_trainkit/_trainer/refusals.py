@@ -12,8 +12,11 @@ from torch.distributed.checkpoint import CheckpointException
 
 from hf_trainkit._errors import InputError
 
-# safetensors, tokenizers and torch.save write from Rust and C++, and raise no OSError.
-_FAILED_WRITE = re.compile(r"os error \d+|No space left|inline_container|PytorchStreamWriter|iostream error")
+# safetensors, tokenizers and torch.save write from Rust and C++, and raise no OSError. A sharded save
+# quotes every rank's error.
+_FAILED_WRITE = re.compile(
+    r"(os error|Errno) \d+|No space left|inline_container|PytorchStreamWriter|iostream error"
+)
 _DAMAGED_WEIGHTS = (SafetensorError, pickle.UnpicklingError, EOFError)
 
 

@@ -58,6 +58,14 @@ def save_base_model(folder, **config):
     return folder
 
 
+def save_small_base_model(folder, **config):
+    """With 600 tokens in place of 50,257, it trains and saves several times as fast."""
+    tokenizer = AutoTokenizer.from_pretrained(GPT2).train_new_from_iterator([DIALOGUES.read_text()], 600)
+    tiny_model(tokenizer, **{"n_embd": 32, "n_positions": 32} | config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def everyday_dialogues(count):
     return [json.loads(line) for line in DIALOGUES.read_text().splitlines()[:count]]
 
