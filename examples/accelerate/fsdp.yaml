@@ -9,5 +9,5 @@ fsdp_config:
   fsdp_reshard_after_forward: true
   # Saved models then load anywhere.
   fsdp_state_dict_type: FULL_STATE_DICT
-  # setup_dialogue reads the embeddings, so every rank must load real weights.
+  # Set it to true if the machine's memory cannot hold a copy of the model for each GPU.
   fsdp_cpu_ram_efficient_loading: false

@@ -1,4 +1,5 @@
 import io
+import shutil
 
 import pytest
 
@@ -72,7 +73,11 @@ def test_ctrl_c_during_a_reply_returns_to_the_prompt(puppet_bot, monkeypatch, ca
 
 def test_bad_input_gets_one_message(folder, tmp_path, capsys):
     (tmp_path / "checkpoint-5").mkdir()
+    for name, lost in (("cut", "model.safetensors"), ("garbled", "config.json")):
+        (shutil.copytree(folder, tmp_path / name) / lost).write_text("?")
     for arguments, expected in [
+        ([tmp_path / "cut"], "Cannot load"),
+        ([tmp_path / "garbled"], "Cannot load"),
         ([tmp_path / "missing"], "There is no folder"),
         ([tmp_path], "checkpoint-5"),
         ([folder / "config.json"], "is a file"),

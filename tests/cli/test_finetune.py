@@ -20,6 +20,8 @@ from hf_trainkit._finetune.settings import training_arguments
 from tests.support.bots import everyday_dialogues, fresh_wandb, notes_of, save_base_model, write_dialogues
 from tests.support.curves import wandb_runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
@@ -233,12 +235,29 @@ def test_demo_trains_on_the_bundled_dialogues(base, tmp_path, monkeypatch, capsy
         (["--model", __file__], "Cannot load --model"),
         (["--output_dir", __file__], "is a file"),
         (["--resume_from_checkpoint", "elsewhere"], "not a checkpoint"),
+        (["--seed", -1], "--seed must be"),
+        (["--save_steps", 3, "--load_best_model_at_end"], "round multiple"),
+        (["--output_dir", f"{__file__}/bot"], "Cannot write to"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_no_folder(finetune, tmp_path, capsys, flags, expected):
     assert finetune(tmp_path / "bot", *flags) == 2
     assert expected in capsys.readouterr().err
     assert not (tmp_path / "bot").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--adam_beta1", 2], "beta"),
+        (["--lr_scheduler_type", "cosine_with_min_lr"], "min_lr"),
+        (["--dataloader_persistent_workers"], "num_workers"),
+        (["--report_to", "abacus"], "abacus"),
+    ],
+)
+def test_flags_that_trainer_refuses_late_get_one_message(finetune, tmp_path, capsys, flags, expected):
+    assert finetune(tmp_path, *flags) == 2
+    assert expected in capsys.readouterr().err.partition("Trainer refuses these flags")[2]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from hf_trainkit._cli.main import main
 from tests.support.bots import everyday_dialogues, notes_of, save_base_model, write_dialogues
 from tests.support.processes import free_port, run_python, started
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):

@@ -6,6 +6,7 @@ import os
 import torch
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
+from torch.distributed.fsdp import _optim_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 
@@ -32,3 +33,6 @@ def use_fsdp(version, state_dict="FULL", loads_on_one_rank=False, original_param
     AcceleratorState.__init__ = init_with_fsdp
     # FSDP 1 frees a tensor once it has "moved" it to the CPU.
     FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
+    # It also counts on that move to copy each of Adam's moments out of one shared buffer.
+    unflatten = _optim_utils._unflatten_orig_param_states
+    _optim_utils._unflatten_orig_param_states = lambda *arguments: unflatten(*arguments[:-1], False)
