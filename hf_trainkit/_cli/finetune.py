@@ -29,7 +29,8 @@ class _Parser(HfArgumentParser):
     """Takes every flag of TrainingArguments, but lists few, and keeps only those that were given."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(TrainingArguments, formatter_class=argparse.HelpFormatter, **kwargs)
+        fields: Any = TrainingArguments  # The annotation asks for a NewType that no class has.
+        super().__init__(fields, formatter_class=argparse.HelpFormatter, **kwargs)
         for action in self._actions:
             if action.dest != "help":
                 action.default = argparse.SUPPRESS
@@ -37,7 +38,7 @@ class _Parser(HfArgumentParser):
                 action.required = action.dest == "output_dir"
                 # Both spellings still parse; the help shows the one with underscores.
                 if action.dest in _LISTED:
-                    del action.option_strings[1:]
+                    action.option_strings = action.option_strings[:1]
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -79,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def settings_from(options: argparse.Namespace) -> Settings:
-    given = vars(options) | {"output_dir": Path(options.output_dir).expanduser()}
+    given: dict[str, Any] = vars(options) | {"output_dir": Path(options.output_dir).expanduser()}
     own = {field.name for field in dataclasses.fields(Settings)}
     trainers = {field.name for field in dataclasses.fields(TrainingArguments)} - own
     return Settings(

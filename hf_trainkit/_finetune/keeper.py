@@ -77,12 +77,14 @@ def _is_first_to_see(folder: Path) -> bool:
         folder.mkdir(parents=True, exist_ok=True)
         mine.touch()
 
-    with ExitStack() as marks:
-        marks.callback(lambda: mine.exists() and mine.unlink())
+    try:
         everywhere(leave_mark)
         names = from_every_rank(mine.name)
         # No mark is taken away before all ranks have looked.
         return everywhere(lambda: not any((folder / n).exists() for n in names[: names.index(mine.name)]))
+    finally:
+        if mine.exists():
+            mine.unlink()
 
 
 def _require_state(checkpoint: Path) -> None:

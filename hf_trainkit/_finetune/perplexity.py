@@ -17,6 +17,7 @@ def perplexity(trainer: Trainer, rows: Dataset) -> float:
     """Call it on every rank, once training has prepared the model."""
     args = trainer.args
     model = trainer.model_wrapped if is_sharded(trainer) else trainer.model
+    assert model is not None
     model.eval()
     size = args.per_device_eval_batch_size
     nats, tokens = 0.0, 0

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
-from torch.distributed.checkpoint import CheckpointException
 
 from hf_trainkit._errors import InputError
 
@@ -52,7 +51,7 @@ def writing(folder: Path) -> Iterator[None]:
         yield
     except (InputError, BrokenPipeError):
         raise
-    except (Exception, CheckpointException) as error:
+    except BaseException as error:  # torch's CheckpointException is no Exception.
         if not isinstance(error, OSError) and not _FAILED_WRITE.search(str(error)):
             raise
         raise write_error(folder, error) from error
