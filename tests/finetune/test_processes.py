@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 import pytest
-from transformers import AutoTokenizer, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import AutoTokenizer, Gemma3Config, Gemma3ForConditionalGeneration, set_seed
 
 from hf_trainkit._cli.main import main
 from tests.support import commands
@@ -78,6 +78,7 @@ def test_bad_input_is_one_message_on_two_ranks(command, tmp_path, flags):
 @pytest.mark.parametrize("flags", [["--lora"], ["--gradient_checkpointing"]])
 def test_two_ranks_train_a_model_whose_vision_tower_is_idle(command, finished, tmp_path, flags):
     tokenizer = AutoTokenizer.from_pretrained(finished)
+    set_seed(0)
     small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = small | {"vocab_size": len(tokenizer), "num_key_value_heads": 1, "head_dim": 4}
     vision = small | {"image_size": 8, "patch_size": 4}
@@ -85,6 +86,7 @@ def test_two_ranks_train_a_model_whose_vision_tower_is_idle(command, finished, t
     for part in (Gemma3ForConditionalGeneration(config), tokenizer):
         part.save_pretrained(tmp_path / "base")
     flags = [*flags, "--model", tmp_path / "base", "--max_steps=2", "--max_length=32"]
+    flags += ["--validation_share=0", "--learning_rate=0.003"]  # So that two steps surely lower the score.
     codes, output = run_two_ranks(command(tmp_path / "bot", *flags))
     assert codes == [0, 0], output
     notes = notes_of(tmp_path / "bot")
