@@ -6,3 +6,7 @@ class InputError(ValueError):
 
     The command prints it as one message. Any other exception keeps its traceback.
     """
+
+
+class FileError(OSError, InputError):
+    """A file or folder that the user named cannot be read or written."""

@@ -10,6 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from hf_trainkit._curves.callback import CurveCallback, Start
+from hf_trainkit._errors import FileError
 from hf_trainkit._history.points import TRAIN, Point
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.event_files import WRITE_ERRORS
@@ -62,7 +63,7 @@ class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
         try:
             super().on_train_begin(args, state, control, **kwargs)
         except WRITE_ERRORS as error:
-            raise OSError(
+            raise FileError(
                 f"CombinedTensorBoardCallback cannot write to {self._run.root} ({error}). "
                 "Pass a writable folder as log_dir."
             ) from error

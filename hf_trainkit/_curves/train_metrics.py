@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from hf_trainkit._errors import InputError
 from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._data.rows import fixed_sample, is_stream
 from hf_trainkit._data.snapshot import CannotUndo
@@ -27,7 +28,7 @@ class TrainMetricsCallback(Subscriber):
 
     def __init__(self, num_examples: int = 512) -> None:
         if isinstance(num_examples, bool) or not isinstance(num_examples, int) or num_examples < 1:
-            raise ValueError(f"num_examples must be a whole number of at least 1, but is {num_examples!r}.")
+            raise InputError(f"num_examples must be a whole number of at least 1, but is {num_examples!r}.")
         self.num_examples = num_examples
         self._warn = WarnOnce(__name__)
         self._is_hooked = False

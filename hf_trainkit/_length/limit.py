@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from hf_trainkit._errors import InputError
 from hf_trainkit._length.structure import (
     PositionTable,
     core_model,
@@ -58,7 +59,7 @@ def length_limit(model: nn.Module, side: Literal["inputs", "labels"] = "inputs")
         512
     """
     if side not in ("inputs", "labels"):
-        raise ValueError(f'side must be "inputs" or "labels". Received: side={side!r}')
+        raise InputError(f'side must be "inputs" or "labels". Received: side={side!r}')
     if not isinstance(model, nn.Module):
         raise TypeError(f"length_limit needs a model (a torch.nn.Module). Received: {type(model).__name__}")
     limits = [_less_virtual_tokens(_limit_of(stack), model, stack.role) for stack in _stacks(model, side)]
