@@ -14,6 +14,7 @@ FLOORS = [
     {"_history", "_trainer"},
     {"_data", "_sinks"},
     {"_chats", "_curves", "_dialogue", "_health", "_length", "_report"},
+    {"_finetune"},
     {"_cli"},
 ]
 DOORS = {"_dialogue": {"_length.limit"}}

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_trainkit._dialogue.generation import Message, Replier
+from hf_trainkit._dialogue.generation import Replier, Turn
 from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
 
@@ -43,7 +43,7 @@ class Chatbot:
         history: The role/content turns that the bot still remembers.
     """
 
-    history: list[Message]
+    history: list[Turn]
     _seeds: random.Random
 
     def __init__(

@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
-from hf_trainkit._errors import InputError
 from hf_trainkit._dialogue.fast.route import LOSS_ONLY, install_fast_path
+from hf_trainkit._errors import InputError
 from hf_trainkit._trainer.labels import IGNORED
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -12,7 +13,7 @@ from hf_trainkit._dialogue.template import DialogueTemplate
 
 
 def row_count(model: PreTrainedModel) -> int:
-    weight = model.get_input_embeddings().weight
+    weight = next(_tables(model))
     return getattr(weight, "ds_shape", weight.shape)[0]
 
 
@@ -41,7 +42,7 @@ def start_rows(model: PreTrainedModel, sources: dict[int, list[int]]) -> None:
     needed = max(sources, default=-1) + 1
     if needed > known:
         # The resize draws random rows, all of which are overwritten below.
-        with preserved_random_state(model.get_input_embeddings().weight.device):
+        with preserved_random_state(next(_tables(model)).device):
             model.resize_token_embeddings(needed, mean_resizing=False)
     rows: dict[int, list[int]] = {row: [] for row in range(known, needed)} | sources
     for table in _tables(model):
@@ -57,8 +58,9 @@ def _mean(table: torch.Tensor, ids: list[int]) -> torch.Tensor:
 
 
 def _tables(model: PreTrainedModel) -> Iterator[torch.Tensor]:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding: Any = model.get_input_embeddings()
     yield embedding.weight
+    head = model.get_output_embeddings()
     if head.weight is not embedding.weight:
         yield head.weight
     if getattr(head, "bias", None) is not None:

@@ -15,16 +15,16 @@ from transformers import PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from hf_trainkit._dialogue.encoding_report import fault_count, report
-from hf_trainkit._dialogue.layout import Encoded, Layout, MarkerLayout, Messages
-from hf_trainkit._dialogue.own_template import OwnTemplateLayout
+from hf_trainkit._dialogue.own_template import OwnTemplateEncoder
 from hf_trainkit._dialogue.rows import SHAPE, messages_of
 from hf_trainkit._dialogue.template import DialogueTemplate
-from hf_trainkit._dialogue.windows import SHORTEST_WINDOW, Row, Windows, label
+from hf_trainkit._dialogue.turns import Dialogue, Encoded, MarkerEncoder, TurnEncoder
+from hf_trainkit._dialogue.windows import SHORTEST_WINDOW, EncodedRow, Windows, label
 from hf_trainkit._errors import InputError
 from hf_trainkit._trainer.labels import IGNORED
 
 _BATCH = 256
-_SCHEMA = pa.schema(dict.fromkeys(Row._fields, pa.list_(pa.int32())))
+_SCHEMA = pa.schema(dict.fromkeys(EncodedRow._fields, pa.list_(pa.int32())))
 
 
 def encode_dialogues(
@@ -42,16 +42,16 @@ def encode_dialogues(
     `dialogues` has a `messages` column. A Dataset or a list gives a Dataset, a streaming dataset gives a
     streaming one, and a DatasetDict keeps its splits. `train_on` is a role, or "all" for every role but
     "system". A dialogue over `max_length` tokens (the model's limit by default) becomes several rows, which
-    between them teach each reply once. What is cut or skipped is logged.
+    between them supervise each reply once. What is cut or skipped is logged.
     """
-    layout = _layout_of(tokenizer)
+    turn_encoder = _turn_encoder_of(tokenizer)
     max_length = _checked_length(max_length, tokenizer)
-    if not isinstance(train_on, str) or (layout.roles and train_on not in ("all", *layout.roles)):
-        roles = ", ".join(layout.roles or ["assistant"])
+    if not isinstance(train_on, str) or (turn_encoder.roles and train_on not in ("all", *turn_encoder.roles)):
+        roles = ", ".join(turn_encoder.roles or ["assistant"])
         raise InputError(f'train_on must be "all" or a role ({roles}). Received: train_on={train_on!r}')
 
     def encode(rows: Any, split: str | None = None) -> Dataset | IterableDataset:
-        encoder = _Encoder(layout, max_length, train_on, split)
+        encoder = _Encoder(turn_encoder, max_length, train_on, split)
         return _streamed(rows, encoder) if isinstance(rows, IterableDataset) else _in_memory(rows, encoder)
 
     if isinstance(dialogues, Mapping) and "messages" not in dialogues:
@@ -65,15 +65,17 @@ def encode_dialogues(
 class _Encoder:
     """Encodes the batches of one split, and counts what becomes of them."""
 
-    def __init__(self, layout: Layout, max_length: int | None, train_on: str, split: str | None) -> None:
-        self._layout = layout
+    def __init__(
+        self, turn_encoder: TurnEncoder, max_length: int | None, train_on: str, split: str | None
+    ) -> None:
+        self._turn_encoder = turn_encoder
         self._max_length = max_length
         self._train_on = train_on
         self._of_split = "" if split is None else f" of the split {split!r}"
         self._counts: Counter[str] = Counter()
         self._reported = 0
 
-    def encode(self, batch: Sequence[Any], first_index: int) -> list[Row]:
+    def encode(self, batch: Sequence[Any], first_index: int) -> list[EncodedRow]:
         try:
             return self._encode(batch)
         except (ValueError, TemplateError):
@@ -97,31 +99,31 @@ class _Encoder:
         if (cuts := fault_count(self._counts) + self._counts["long"]) and cuts >= 2 * self._reported:
             self._reported = cuts
             self.report(" so far")
-        return {name: [getattr(row, name) for row in rows] for name in Row._fields}
+        return {name: [getattr(row, name) for row in rows] for name in EncodedRow._fields}
 
     def report(self, when: str = "") -> None:
         report(self._counts, f"Encoding{self._of_split}{when}", self._max_length, self._train_on)
 
-    def _encode(self, batch: Sequence[Any]) -> list[Row]:
-        dialogues = [messages_of(row, self._layout.roles) for row in batch]
+    def _encode(self, batch: Sequence[Any]) -> list[EncodedRow]:
+        dialogues = [messages_of(row, self._turn_encoder.roles) for row in batch]
         kept = [(messages, replies) for messages in dialogues if (replies := self._replies(messages))]
-        encoded = self._layout.encode([messages for messages, _ in kept])
+        encoded = self._turn_encoder.encode([messages for messages, _ in kept])
         rows = [row for pair, whole in zip(kept, encoded, strict=True) for row in self._rows(*pair, whole)]
         self._counts.update(
             dialogues=len(dialogues),
             skipped=len(dialogues) - len(kept),
             rows=len(rows),
             tokens=sum(len(row.labels) for row in rows),
-            taught_tokens=sum(len(row.labels) - row.labels.count(IGNORED) for row in rows),
+            supervised_tokens=sum(len(row.labels) - row.labels.count(IGNORED) for row in rows),
         )
         return rows
 
-    def _replies(self, messages: Messages) -> list[int]:
+    def _replies(self, messages: Dialogue) -> list[int]:
         if self._train_on == "all":
             return [turn for turn, message in enumerate(messages) if message["role"] != "system"]
         return [turn for turn, message in enumerate(messages) if message["role"] == self._train_on]
 
-    def _rows(self, messages: Messages, replies: list[int], whole: Encoded) -> Iterable[Row]:
+    def _rows(self, messages: Dialogue, replies: list[int], whole: Encoded) -> Iterable[EncodedRow]:
         shown = [turn for turn in replies if whole.spans[turn][0] < whole.spans[turn][1]]
         self._counts["hidden_replies"] += len(replies) - len(shown)
         self._counts["empty_replies"] += sum(not messages[turn]["content"].strip() for turn in shown)
@@ -130,7 +132,7 @@ class _Encoder:
         if self._max_length is None or len(whole.ids) <= self._max_length:
             return [label(whole.ids, (whole.spans[turn] for turn in shown))]
         self._counts["long"] += 1
-        return Windows(self._layout, messages, whole, self._max_length, self._counts).rows(shown)
+        return Windows(self._turn_encoder, messages, whole, self._max_length, self._counts).rows(shown)
 
 
 def _in_memory(dialogues: Any, encoder: _Encoder) -> Dataset:
@@ -139,7 +141,7 @@ def _in_memory(dialogues: Any, encoder: _Encoder) -> Dataset:
     for batch in _batches(dialogues):
         rows = encoder.encode(batch, index)
         index += len(batch)
-        columns = [_list_array([getattr(row, name) for row in rows]) for name in Row._fields]
+        columns = [_list_array([getattr(row, name) for row in rows]) for name in EncodedRow._fields]
         batches.append(pa.record_batch(columns, schema=_SCHEMA))
     encoder.report()
     return Dataset(pa.Table.from_batches(batches, _SCHEMA))
@@ -192,7 +194,7 @@ def _check_columns(names: list[str] | None) -> None:
         )
 
 
-def _layout_of(tokenizer: PreTrainedTokenizerBase) -> Layout:
+def _turn_encoder_of(tokenizer: PreTrainedTokenizerBase) -> TurnEncoder:
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TypeError(
             f"encode_dialogues takes dialogues, then a tokenizer. Received: {type(tokenizer).__name__}"
@@ -200,7 +202,7 @@ def _layout_of(tokenizer: PreTrainedTokenizerBase) -> Layout:
     if not tokenizer.chat_template:
         raise InputError("This tokenizer has no chat template. Call setup_dialogue(model, tokenizer) first.")
     template = DialogueTemplate.of(tokenizer)
-    return MarkerLayout(tokenizer, template) if template else OwnTemplateLayout(tokenizer)
+    return MarkerEncoder(tokenizer, template) if template else OwnTemplateEncoder(tokenizer)
 
 
 def _checked_length(max_length: Any, tokenizer: PreTrainedTokenizerBase) -> int | None:

@@ -10,11 +10,11 @@ logger = get_logger(__name__)
 
 # The key of a count, what is counted, and what happened to it.
 _FAULTS = (
-    ("skipped", ("dialogue",), "skipped, with no message to teach for train_on={train_on!r}"),
-    ("split_replies", ("reply", "replies"), "longer than a row, and taught in pieces"),
-    ("cut_prompts", ("reply", "replies"), "taught with the start of the prompt cut off"),
+    ("skipped", ("dialogue",), "skipped, with no message to supervise for train_on={train_on!r}"),
+    ("split_replies", ("reply", "replies"), "longer than a row, and supervised in pieces"),
+    ("cut_prompts", ("reply", "replies"), "supervised with the start of the prompt cut off"),
     ("without_system", ("window",), "with no room for the system prompt"),
-    ("hidden_replies", ("reply", "replies"), "not taught, because the chat template leaves them out"),
+    ("hidden_replies", ("reply", "replies"), "not supervised, because the chat template leaves them out"),
     ("empty_replies", ("reply", "replies"), "with no text, which teaches the bot to say nothing"),
 )
 
@@ -29,7 +29,7 @@ def report(counts: Counter[str], subject: str, max_length: int | None, train_on:
         return
     lines = [
         f"{subject}: {counted(counts['dialogues'], 'dialogue')} gave {counted(counts['rows'], 'row')} and "
-        f"{counted(counts['tokens'], 'token')}, {counts['taught_tokens']:,} of them taught."
+        f"{counted(counts['tokens'], 'token')}, {counts['supervised_tokens']:,} of them supervised."
     ]
     if counts["long"]:
         lines.append(f"{counted(counts['long'], 'dialogue')} over {max_length:,} tokens, cut into windows")

@@ -15,7 +15,7 @@ from hf_trainkit._length.limit import length_limit
 from hf_trainkit._trainer.generating import with_attention_masks
 from hf_trainkit._trainer.model import eval_mode
 
-Message = dict[str, str]
+Turn = dict[str, str]
 
 # A reply may open with a bare space or line break, as numbers and emoji do in some vocabularies.
 _BLANK_TOKENS_ALLOWED = 2
@@ -25,7 +25,7 @@ _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 
 
 class Prompt(NamedTuple):
-    messages: list[Message]  # Those that fit.
+    messages: list[Turn]  # Those that fit.
     ids: list[int]
     was_cut: bool  # The newest message lost its beginning.
 
@@ -64,7 +64,7 @@ class Replier:
         # A model that goes on to another speaker's token has finished its own turn.
         self._stops = {*ends, *special, *tokenizer.all_special_ids}
 
-    def prompt(self, messages: Sequence[Message]) -> Prompt:
+    def prompt(self, messages: Sequence[Turn]) -> Prompt:
         """Leave room for the reply by dropping the oldest turns, but never an opening system message."""
         system = [message for message in messages[:-1][:1] if message["role"] == "system"]
         turns = list(messages[len(system) :])
@@ -131,7 +131,7 @@ class Replier:
         texts = self._tokenizer.batch_decode([[id] for id in range(len(self._tokenizer))])
         return [id for id, text in enumerate(texts) if not _is_visible(text)]
 
-    def _encode(self, messages: list[Message]) -> list[int]:
+    def _encode(self, messages: list[Turn]) -> list[int]:
         try:
             # Only when it tokenizes does the template keep a typed special token from ending a turn.
             return self._tokenizer.apply_chat_template(
@@ -143,7 +143,7 @@ class Replier:
     def _fits(self, ids: list[int]) -> bool:
         return self._prompt_room is None or len(ids) <= self._prompt_room
 
-    def _cut(self, system: list[Message], last: Message) -> Prompt:
+    def _cut(self, system: list[Turn], last: Turn) -> Prompt:
         """Keep the longest end of the message that fits."""
         best = None
         fits, too_long = 0, len(last["content"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import permutations
+from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
@@ -40,9 +41,13 @@ def plan_template(
 
 
 def spare_token(tokenizer: PreTrainedTokenizerBase, in_use: list[str]) -> str | None:
-    """Return a token to pad with that marks no turn: a collator that masks by id would never teach it."""
+    """Return a token to pad with that marks no turn: a collator that masks by id would never supervise it."""
     named = (tokenizer.pad_token, tokenizer.eos_token, tokenizer.unk_token)
     return next((token for token in named if token and token not in in_use), None)
+
+
+def token_ids(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> list[int]:
+    return cast(list[int], tokenizer.convert_tokens_to_ids(tokens))
 
 
 def plain_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

@@ -3,12 +3,13 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
+from typing import cast
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.defusing import special_tokens
-from hf_trainkit._dialogue.layout import Encoded, Messages
+from hf_trainkit._dialogue.turns import Dialogue, Encoded
 from hf_trainkit._errors import InputError
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's inner use.
@@ -18,7 +19,7 @@ _EXCHANGE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content":
 Spans = list[tuple[int, int]]
 
 
-class OwnTemplateLayout:
+class OwnTemplateEncoder:
     """A span is a message's text, up to and with the first special token that the template puts after it."""
 
     roles: Collection[str] | None = None
@@ -46,7 +47,7 @@ class OwnTemplateLayout:
         ends = (ids[end - 1] for _, end in (spans[3], spans[1]))
         return next((id_ for id_ in ends if id_ in self._control_ids), None), ids
 
-    def encode(self, dialogues: list[Messages]) -> list[Encoded]:
+    def encode(self, dialogues: list[Dialogue]) -> list[Encoded]:
         texts = [self._render(messages) for messages in dialogues]
         found = [self._find_characters(*pair) for pair in zip(dialogues, texts, strict=True)]
         quick = [text for text, characters in zip(texts, found, strict=True) if characters]
@@ -64,23 +65,23 @@ class OwnTemplateLayout:
             rows.append(Encoded(ids, self._with_end_tokens(ids, spans)))
         return rows
 
-    def select(self, messages: Messages, whole: Encoded, turns: Sequence[int]) -> Encoded:
+    def select(self, messages: Dialogue, whole: Encoded, turns: Sequence[int]) -> Encoded:
         return self.encode([[messages[turn] for turn in turns]])[0]
 
-    def _find_characters(self, messages: Messages, text: str) -> Spans | None:
+    def _find_characters(self, messages: Dialogue, text: str) -> Spans | None:
         """Return where each text lies in the rendering, or None if only the ids can tell."""
         if not self._tokenizer.is_fast or self._is_sanitized(messages):
             return None
         # A template that trims texts leaves the brackets alone only if they are inside the white space.
         return self._bracket(messages, text, trim=False) or self._bracket(messages, text, trim=True)
 
-    def _is_sanitized(self, messages: Messages) -> bool:
+    def _is_sanitized(self, messages: Dialogue) -> bool:
         """Return whether transformers will give other ids than the rendered text has."""
         if not getattr(self._tokenizer, "sanitize_control_tokens", False):
             return False
         return any(self._control_text.search(str(value)) for m in messages for value in m.values())
 
-    def _bracket(self, messages: Messages, text: str, trim: bool) -> Spans | None:
+    def _bracket(self, messages: Dialogue, text: str, trim: bool) -> Spans | None:
         """Render again with each text in brackets. None where that changes more than the brackets."""
         marked = []
         for turn, message in enumerate(messages):
@@ -103,7 +104,7 @@ class OwnTemplateLayout:
             spans.append((start, end))
         return spans
 
-    def _find_by_difference(self, messages: Messages, ids: list[int]) -> list[tuple[int, int] | None]:
+    def _find_by_difference(self, messages: Dialogue, ids: list[int]) -> list[tuple[int, int] | None]:
         """Swap one text at a time and see which ids change. Slow, but right where texts are edited."""
         spans: list[tuple[int, int] | None] = []
         for turn, message in enumerate(messages):
@@ -134,20 +135,21 @@ class OwnTemplateLayout:
             filled.append(span or (filled[-1][1], filled[-1][1]))
         return filled[1:]
 
-    def _render(self, messages: Messages) -> str:
-        return self._tokenizer.apply_chat_template(messages, tokenize=False)
+    def _render(self, messages: Dialogue) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
 
-    def _renders(self, messages: Messages) -> bool:
+    def _renders(self, messages: Dialogue) -> bool:
         try:
             self._render(messages)
         except TemplateError:
             return False
         return True
 
-    def _ids(self, messages: Messages) -> list[int]:
-        return self._tokenizer.apply_chat_template(
+    def _ids(self, messages: Dialogue) -> list[int]:
+        ids = self._tokenizer.apply_chat_template(
             messages, return_dict=False, tokenizer_kwargs={"verbose": False}
         )
+        return cast(list[int], ids)
 
 
 def _in_tokens(characters: Spans, offsets: Spans) -> list[tuple[int, int] | None]:

@@ -4,13 +4,13 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hf_trainkit._dialogue.layout import Messages
+from hf_trainkit._dialogue.turns import Dialogue
 from hf_trainkit._errors import InputError
 
 SHAPE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}'
 
 
-def messages_of(row: Any, roles: Collection[str] | None) -> Messages:
+def messages_of(row: Any, roles: Collection[str] | None) -> Dialogue:
     """Return the messages of a row, or of a bare list of them. A ValueError says what is wrong."""
     if isinstance(row, Mapping):
         if "messages" not in row:

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_trainkit._errors import InputError
 from hf_trainkit._data.untouched import untouched_model
-from hf_trainkit._dialogue.generation import Message, Replier, Reply
+from hf_trainkit._dialogue.generation import Replier, Reply, Turn
+from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.text import tensorboard_for_text
 from hf_trainkit._sinks.wandb import WandbSink, active_run, uploads_event_files
@@ -138,7 +138,7 @@ def _tokenizer_of(trainer: Trainer) -> Any:
     return getattr(processor, "tokenizer", processor)
 
 
-def _as_conversation(prompt: Any, index: int) -> list[Message]:
+def _as_conversation(prompt: Any, index: int) -> list[Turn]:
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not (isinstance(turns, Sequence) and turns and all(map(_is_turn, turns))):
         raise InputError(

@@ -7,8 +7,8 @@ from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.defusing import guard_own_template
 from hf_trainkit._dialogue.embeddings import related_ids, row_count, start_rows
-from hf_trainkit._dialogue.markers import EOL, PAD, plan_template, spare_token
-from hf_trainkit._dialogue.own_template import OwnTemplateLayout
+from hf_trainkit._dialogue.markers import EOL, PAD, plan_template, spare_token, token_ids
+from hf_trainkit._dialogue.own_template import OwnTemplateEncoder
 from hf_trainkit._dialogue.template import DialogueTemplate
 from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
@@ -55,7 +55,7 @@ def dialogue_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     if not (template := DialogueTemplate.of(tokenizer)):
         return []
     added_pad = [PAD] if tokenizer.pad_token == PAD else []
-    return sorted(tokenizer.convert_tokens_to_ids(template.markers + added_pad))
+    return sorted(token_ids(tokenizer, template.markers + added_pad))
 
 
 def _install(
@@ -80,8 +80,8 @@ def _install(
         tokenizer.eos_token, tokenizer.pad_token = template.eol, pad
         list_as_special(tokenizer, [*template.speakers.values(), *old_end])
         tokenizer.chat_template = template.jinja()
-    start_rows(model, {tokenizer.convert_tokens_to_ids(t): related.get(t, []) for t in without_row})
-    return tokenizer.convert_tokens_to_ids([template.eol, *template.speakers.values()])
+    start_rows(model, {token_ids(tokenizer, [t])[0]: related.get(t, []) for t in without_row})
+    return token_ids(tokenizer, [template.eol, *template.speakers.values()])
 
 
 def _without_row(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> list[str]:
@@ -94,14 +94,14 @@ def _without_row(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, tok
 
 
 def _keep_own_template(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    end_of_turn, written = OwnTemplateLayout(tokenizer).probe()
+    end_of_turn, written = OwnTemplateEncoder(tokenizer).probe()
     if end_of_turn is None:
         _warn(
             "This tokenizer's chat template ends a reply with no special token, so the bot cannot learn to "
             "stop. To get speaker and end-of-turn tokens, set tokenizer.chat_template = None first."
         )
     guard_own_template(tokenizer)
-    pad = spare_token(tokenizer, tokenizer.convert_ids_to_tokens(written))
+    pad = spare_token(tokenizer, list(tokenizer.convert_ids_to_tokens(written)))
     tokenizer.pad_token = pad or tokenizer.pad_token or tokenizer.eos_token
     return [] if end_of_turn is None else [end_of_turn]
 

@@ -1,23 +1,23 @@
-"""Labelling a dialogue, and cutting a long one into rows that teach each reply once."""
+"""Labelling a dialogue, and cutting a long one into rows that supervise each reply once."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from hf_trainkit._dialogue.layout import Encoded, Layout, Messages
+from hf_trainkit._dialogue.turns import Dialogue, Encoded, TurnEncoder
 from hf_trainkit._trainer.labels import IGNORED
 
-SHORTEST_WINDOW = 4  # A start token, a speaker, a token of context and one to teach.
+SHORTEST_WINDOW = 4  # A start token, a speaker, a token of context and one to supervise.
 
 
-class Row(NamedTuple):
+class EncodedRow(NamedTuple):
     input_ids: list[int]
     labels: list[int]
 
 
-def label(ids: list[int], spans: Iterable[tuple[int, int]]) -> Row:
-    """Teach a reply's words and when to stop.
+def label(ids: list[int], spans: Iterable[tuple[int, int]]) -> EncodedRow:
+    """Supervise a reply's words and when to stop.
 
     tokens  <|user|> Hi <EOL> <|assistant|> Hello <EOL>
     labels      -    -    -         -       Hello <EOL>
@@ -26,11 +26,11 @@ def label(ids: list[int], spans: Iterable[tuple[int, int]]) -> Row:
     for start, end in spans:
         labels[start:end] = ids[start:end]
     labels[0] = IGNORED  # Nothing predicts it, and in a packed batch the row before would.
-    return Row(ids, labels)
+    return EncodedRow(ids, labels)
 
 
 class Windows:
-    """The rows of one dialogue that is too long for one. Capitals are taught, the rest is context.
+    """The rows of one dialogue that is too long for one. Capitals are supervised, the rest is context.
 
     turns   system  u1 a1 u2 a2 u3 a3 u4 a4
     row 1   system  u1 A1 u2 A2
@@ -39,45 +39,50 @@ class Windows:
     """
 
     def __init__(
-        self, layout: Layout, messages: Messages, whole: Encoded, max_length: int, counts: Counter[str]
+        self,
+        turn_encoder: TurnEncoder,
+        messages: Dialogue,
+        whole: Encoded,
+        max_length: int,
+        counts: Counter[str],
     ) -> None:
-        self._layout = layout
+        self._turn_encoder = turn_encoder
         self._messages = messages
         self._whole = whole
         self._max_length = max_length
         self._counts = counts
-        self._offsets = [len(layout.bos), *(end for _, end in whole.spans)]
+        self._offsets = [len(turn_encoder.bos), *(end for _, end in whole.spans)]
         self._system = next((turn for turn, m in enumerate(messages) if m["role"] != "system"), 0)
         # For each turn, the nearest one at or before it with which a window may open.
-        may_open = [not layout.needs_user_first or message["role"] == "user" for message in messages]
+        may_open = [not turn_encoder.needs_user_first or message["role"] == "user" for message in messages]
         self._opener = list(accumulate((turn * ok for turn, ok in enumerate(may_open)), max))
 
-    def rows(self, replies: list[int]) -> Iterator[Row]:
-        """`replies` are the turns to teach."""
+    def rows(self, replies: list[int]) -> Iterator[EncodedRow]:
+        """`replies` are the turns to supervise."""
         done, seen = 0, set[int]()
         while done < len(replies):
             if window := self._window(replies, done):
                 turns, encoded, count = window
-                taught = set(replies[done : done + count])
+                supervised = set(replies[done : done + count])
                 yield label(
-                    encoded.ids, (s for t, s in zip(turns, encoded.spans, strict=True) if t in taught)
+                    encoded.ids, (s for t, s in zip(turns, encoded.spans, strict=True) if t in supervised)
                 )
             else:
                 turns, count = list(range(self._least_context(replies[done]), replies[done] + 1)), 1
-                yield from self._slide(self._layout.select(self._messages, self._whole, turns))
+                yield from self._slide(self._turn_encoder.select(self._messages, self._whole, turns))
             self._counts["without_system"] += bool(self._system) and turns[0] > 0
             seen.update(turns)
             done += count
         self._counts["unused_messages"] += len(self._messages) - len(seen)
 
     def _window(self, replies: list[int], done: int) -> tuple[list[int], Encoded, int] | None:
-        """Return the turns, their ids and how many replies they teach, or None if not even one fits."""
+        """Return the turns, their ids and how many replies they supervise, or None if not even one fits."""
         reply = replies[done]
         budget = self._max_length
         first = self._least_context(reply)
         while True:
-            turns, count = self._plan(replies, done, budget - len(self._layout.bos))
-            encoded = self._layout.select(self._messages, self._whole, turns)
+            turns, count = self._plan(replies, done, budget - len(self._turn_encoder.bos))
+            encoded = self._turn_encoder.select(self._messages, self._whole, turns)
             # A model's own template may add to a window, as with a default system prompt.
             if (excess := len(encoded.ids) - self._max_length) <= 0:
                 return turns, encoded, count
@@ -112,8 +117,8 @@ class Windows:
     def _size(self, start: int, end: int) -> int:
         return self._offsets[end] - self._offsets[start]
 
-    def _slide(self, encoded: Encoded) -> Iterator[Row]:
-        """Teach the last turn where it does not fit beside its prompt, in several rows if it must be."""
+    def _slide(self, encoded: Encoded) -> Iterator[EncodedRow]:
+        """Supervise the last turn where it does not fit beside its prompt, in several rows if it must be."""
         start, end = encoded.spans[-1]
         fits = end - start + len(self._opening(encoded, len(encoded.spans) - 1)) <= self._max_length
         self._counts["cut_prompts" if fits else "split_replies"] += 1
@@ -136,7 +141,7 @@ class Windows:
         return opening + encoded.ids[cut:position]
 
     def _opening(self, encoded: Encoded, turn: int) -> list[int]:
-        bos = self._layout.bos
+        bos = self._turn_encoder.bos
         header: Sequence[int] = encoded.ids[
             encoded.spans[turn - 1][1] if turn else len(bos) : encoded.spans[turn][0]
         ]

@@ -12,7 +12,6 @@ from typing import Any
 from datasets import Dataset
 from transformers import ProgressCallback, TrainerCallback, TrainingArguments, set_seed
 
-from hf_trainkit._report.plot import plot_curves, save_figure
 from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
 from hf_trainkit._curves.train_metrics import TrainMetricsCallback
 from hf_trainkit._curves.wandb import CombinedWandbCallback
@@ -43,6 +42,7 @@ from hf_trainkit._health.callback import TrainingHealthCallback
 from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._length.callback import SequenceLengthGuardCallback
 from hf_trainkit._log import get_logger
+from hf_trainkit._report.plot import plot_curves, save_figure
 from hf_trainkit._trainer.careful import CarefulTrainer
 from hf_trainkit._trainer.fsdp_adapters import adapters_under_fsdp
 from hf_trainkit._trainer.ranks import is_main_process

@@ -43,7 +43,7 @@ def assert_fast_equals_plain(model, rows):
 @given(st.lists(st.lists(st.tuples(st.integers(0, 699), st.booleans()), min_size=1, max_size=20), max_size=4))
 def test_loss_and_gradients_equal_the_padded_paths_for_any_rows(pairs):
     rows = [
-        {"input_ids": [t for t, _ in row], "labels": [t if taught else -100 for t, taught in row]}
+        {"input_ids": [t for t, _ in row], "labels": [t if supervised else -100 for t, supervised in row]}
         for row in [*pairs, [(5, False), (6, True)]]
     ]
     assert_fast_equals_plain(tiny_gpt2(), rows)

@@ -16,7 +16,7 @@ from tests.support.tokens import (
     chat,
     exchanges,
     set_up,
-    taught,
+    supervised,
     template_ids,
 )
 from tests.support.trainers import training_arguments
@@ -63,14 +63,14 @@ def test_an_own_template_gives_its_ids_and_teaches_just_the_replies(live_and_sav
     assert row["input_ids"] == template_ids(saved, messages)
     close = live.convert_tokens_to_ids("<|close|>")
     assert row["input_ids"].count(close) == len(messages) + (kind == "default_system_prompt")
-    assert taught([row]).count(close) == len(messages) // 2
+    assert supervised([row]).count(close) == len(messages) // 2
 
     def words(text):
         # White space at a text's start may share a token with the template's.
         return "".join(text.replace("\u2060", "").replace("\U000f0000", "").split())
 
     replies = "".join(message["content"] + "<|close|>" for message in messages[1::2])
-    assert words(live.decode(taught([row]))) == words(replies)
+    assert words(live.decode(supervised([row]))) == words(replies)
 
 
 def test_text_is_kept_as_it_is_and_a_marker_in_it_looks_the_same(tokenizer):
@@ -90,11 +90,13 @@ def test_a_spelling_that_overlaps_itself_stays_text():
     ("train_on", "expected"),
     [("assistant", " two<EOL>"), ("carol", " three<EOL>"), ("all", " one<EOL> two<EOL> three<EOL>")],
 )
-def test_train_on_chooses_whose_text_is_taught(train_on, expected):
+def test_train_on_chooses_whose_text_is_supervised(train_on, expected):
     _, tokenizer = set_up(speakers={"carol": "<|carol|>"})
     texts = {"system": "Hi", "user": "one", "assistant": "two", "carol": "three"}
     messages = [{"role": role, "content": text} for role, text in texts.items()]
-    assert tokenizer.decode(taught(encode_dialogues([messages], tokenizer, train_on=train_on))) == expected
+    assert (
+        tokenizer.decode(supervised(encode_dialogues([messages], tokenizer, train_on=train_on))) == expected
+    )
 
 
 def test_every_kind_of_input_gives_the_same_rows(tokenizer):
@@ -140,7 +142,7 @@ def test_an_edited_template_is_followed(tokenizer):
     messages = chat("<EOL>", "Hello")
     [row] = encode_dialogues([messages], tokenizer)
     assert row["input_ids"] == template_ids(tokenizer, messages)
-    assert tokenizer.decode(taught([row])) == " Hello<EOL>"
+    assert tokenizer.decode(supervised([row])) == " Hello<EOL>"
 
 
 @pytest.mark.parametrize(
@@ -212,13 +214,15 @@ def test_all_that_is_cut_or_skipped_is_counted_on_the_main_process(tokenizer, ca
     assert record.levelno == logging.WARNING
     summary, *lines = record.message.split("\n  ")
     tokens = sum(len(row["input_ids"]) for row in rows)
-    assert f"6 dialogues gave {len(rows)} rows and {tokens} tokens, {len(taught(rows))} of them" in summary
+    assert (
+        f"6 dialogues gave {len(rows)} rows and {tokens} tokens, {len(supervised(rows))} of them" in summary
+    )
     assert lines == [
         "3 dialogues over 16 tokens, cut into windows",
         "1 message left out, in no reply's window",
-        "2 dialogues skipped, with no message to teach for train_on='assistant'",
-        "1 reply longer than a row, and taught in pieces",
-        "1 reply taught with the start of the prompt cut off",
+        "2 dialogues skipped, with no message to supervise for train_on='assistant'",
+        "1 reply longer than a row, and supervised in pieces",
+        "1 reply supervised with the start of the prompt cut off",
         "1 window with no room for the system prompt",
         "1 reply with no text, which teaches the bot to say nothing",
     ]

@@ -13,7 +13,7 @@ from tests.support.tokens import (
     chat,
     exchanges,
     set_up,
-    taught,
+    supervised,
     template_ids,
 )
 
@@ -30,18 +30,18 @@ def tokenizer_of(kind):
 def check_windows(tokenizer, messages, max_length, train_on):
     whole = encode_dialogues([messages], tokenizer, train_on=train_on)
     rows = encode_dialogues([messages], tokenizer, max_length=max_length, train_on=train_on).to_list()
-    assert taught(rows) == taught(whole)
+    assert supervised(rows) == supervised(whole)
     for row in rows:
         assert len(row["input_ids"]) == len(row["labels"]) <= max_length
         assert row["labels"][0] == -100
-        assert taught([row])
+        assert supervised([row])
         assert all(label in (-100, id_) for id_, label in zip(*row.values(), strict=True))
     return rows
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(messages=any_order, max_length=st.integers(4, 90), train_on=sides)
-def test_every_taught_token_is_taught_once_in_rows_that_fit(kind, messages, max_length, train_on):
+def test_every_supervised_token_is_supervised_once_in_rows_that_fit(kind, messages, max_length, train_on):
     tokenizer = tokenizer_of(kind)
     for row in check_windows(tokenizer, messages, max_length, train_on):
         assert tokenizer.decode(row["input_ids"]).removeprefix("<s>").startswith("<|")
@@ -75,7 +75,7 @@ def test_a_window_is_the_template_of_whole_turns_with_earlier_ones_as_context(ki
 def shown(messages, max_length):
     tokenizer = tokenizer_of("byte_level")
     rows = encode_dialogues([messages], tokenizer, max_length=max_length)
-    return [(tokenizer.decode(row["input_ids"]), tokenizer.decode(taught([row]))) for row in rows]
+    return [(tokenizer.decode(row["input_ids"]), tokenizer.decode(supervised([row]))) for row in rows]
 
 
 def test_a_reply_longer_than_a_row_goes_on_in_the_next_and_ends_once():

@@ -93,7 +93,7 @@ def template_ids(tokenizer, messages, **options):
     return tokenizer.apply_chat_template(messages, return_dict=False, **options)
 
 
-def taught(rows):
+def supervised(rows):
     return [label for row in rows for label in row["labels"] if label != -100]
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_trainkit._dialogue.markers import plain_ids
+from hf_trainkit._dialogue.markers import plain_ids, token_ids
 from hf_trainkit._dialogue.template import DialogueTemplate
 from hf_trainkit._errors import InputError
 
-Messages = list[dict[str, Any]]
+Dialogue = list[dict[str, Any]]
 
 
 class Encoded(NamedTuple):
@@ -23,20 +23,20 @@ class Encoded(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-class Layout(Protocol):
+class TurnEncoder(Protocol):
     """How one chat template lays out a dialogue. The ids are always those of `apply_chat_template`."""
 
     roles: Collection[str] | None  # None where only the template knows
     bos: list[int]
     needs_user_first: bool
 
-    def encode(self, dialogues: list[Messages]) -> list[Encoded]: ...
+    def encode(self, dialogues: list[Dialogue]) -> list[Encoded]: ...
 
-    def select(self, messages: Messages, whole: Encoded, turns: Sequence[int]) -> Encoded:
+    def select(self, messages: Dialogue, whole: Encoded, turns: Sequence[int]) -> Encoded:
         """Encode the dialogue that has only these turns."""
 
 
-class MarkerLayout:
+class MarkerEncoder:
     """For the template of `setup_dialogue`, where a turn's ids do not depend on its neighbours."""
 
     needs_user_first = False
@@ -46,13 +46,13 @@ class MarkerLayout:
         self.bos = plain_ids(tokenizer, template.bos)
         self._tokenizer = tokenizer
         self._template = template
-        self._eol = tokenizer.convert_tokens_to_ids(template.eol)
+        self._eol = token_ids(tokenizer, [template.eol])[0]
 
-    def encode(self, dialogues: list[Messages]) -> list[Encoded]:
+    def encode(self, dialogues: list[Dialogue]) -> list[Encoded]:
         rows = self._tokenize([self._template.render(messages) for messages in dialogues])
         return [self._find_turns(ids, len(messages)) for ids, messages in zip(rows, dialogues, strict=True)]
 
-    def select(self, messages: Messages, whole: Encoded, turns: Sequence[int]) -> Encoded:
+    def select(self, messages: Dialogue, whole: Encoded, turns: Sequence[int]) -> Encoded:
         ids, spans = list(self.bos), []
         for turn in turns:
             start, end = whole.spans[turn]
