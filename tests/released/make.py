@@ -36,7 +36,8 @@ if __name__ == "__main__":
         trainer = stopped_run([At(7, crash)])
         trainer.args.logging_dir = None  # The default holds the machine's name.
         trainer.train()
-    Path("run/checkpoint-4/training_args.bin").unlink()
+    for name in ("training_args.bin", "rng_state.pth"):  # Trainer's own pickles suit one version of NumPy.
+        Path("run/checkpoint-4", name).unlink()
 
     callbacks = [kit.CombinedTensorBoardCallback("nan/runs"), AfterStep({2}, poison)]
     trainer = run("nan", callbacks, max_steps=4, eval_strategy="no")
