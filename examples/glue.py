@@ -25,6 +25,7 @@ from transformers import (
 
 from hf_trainkit import (
     CombinedTensorBoardCallback,
+    CombinedWandbCallback,
     SequenceLengthGuardCallback,
     TrainingHealthCallback,
     TrainMetricsCallback,
@@ -99,6 +100,7 @@ def main(argv: list[str] | None = None) -> None:
         compute_metrics=compute_metrics,
         callbacks=[
             CombinedTensorBoardCallback(),
+            *([CombinedWandbCallback()] if "wandb" in args.report_to else []),
             TrainMetricsCallback(),
             SequenceLengthGuardCallback("truncate"),
             health,

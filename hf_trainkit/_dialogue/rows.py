@@ -7,6 +7,8 @@ from typing import Any
 from hf_trainkit._dialogue.turns import Dialogue
 from hf_trainkit._errors import InputError
 
+# A tokenizer takes a message whole, and needs many times its size in memory.
+LONGEST_MESSAGE = 1_000_000
 SHAPE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}'
 
 
@@ -41,6 +43,11 @@ def _fault(message: Any, roles: Collection[str] | None) -> str | None:
         return (
             f"has the role {role!r}, and the speakers are {', '.join(roles)}. Rename it, or add it with "
             f"setup_dialogue(model, tokenizer, speakers={ {role: f'<|{role}|>'} })"
+        )
+    if len(content) > LONGEST_MESSAGE:
+        return (
+            f"has {len(content):,} characters, and the limit is {LONGEST_MESSAGE:,}. It is probably a pasted "
+            "file: remove it, or split it into several messages"
         )
     if not content.isascii():
         try:

@@ -229,3 +229,10 @@ def test_all_that_is_cut_or_skipped_is_counted_on_the_main_process(tokenizer, ca
     monkeypatch.setenv("RANK", "1")
     assert encode() == rows
     assert not caplog.records
+
+
+def test_a_message_past_the_limit_is_refused_before_it_is_tokenized():
+    _, tokenizer = set_up()
+    dialogue = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "a" * 1_000_001}]
+    with pytest.raises(ValueError, match=r"row 0: message 1 has 1,000,001 characters.*limit is 1,000,000"):
+        encode_dialogues([dialogue], tokenizer)
