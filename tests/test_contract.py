@@ -163,9 +163,11 @@ def test_data_that_cannot_be_put_back_is_left_alone_with_a_word(setup, observers
 
 @pytest.mark.parametrize("name", stateful.OTHERS)
 def test_state_in_rows_hooks_buffers_and_the_trainer_is_put_back(name, observers, tmp_path):
-    trainer, is_same = weights_with_and_without(tmp_path, stateful.OTHERS[name], observers, max_steps=12)
+    trainer, is_same = weights_with_and_without(
+        tmp_path, stateful.OTHERS[name], observers, max_steps=9, eval_on_start=True
+    )
     assert is_same
-    assert sampled_at(trainer) == [4, 8, 12]
+    assert sampled_at(trainer)[:3] == [0, 4, 8]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from transformers import Trainer
 from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._data.rows import fixed_sample, is_stream
 from hf_trainkit._data.snapshot import CannotUndo
-from hf_trainkit._data.untouched import untouched, untouched_model
+from hf_trainkit._data.untouched import untouched, untouched_metrics, untouched_model
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._trainer.hooks import Hooks
@@ -36,6 +36,9 @@ class TrainMetricsCallback(Subscriber):
     def on_train_begin(self, *events: Any, **kwargs: Any) -> None:
         if trainer := self._find_trainer():
             Hooks.of(trainer).notes.pop(self, None)
+            # Once training reads a stream, its threads may draw while the sample is taken.
+            if is_stream(trainer.train_dataset) and trainer.args.eval_strategy != "no":
+                self._fixed_sample(trainer)
 
     def on_prediction_step(self, *events: Any, **kwargs: Any) -> None:
         # The hooks miss an evaluation if the callback was only just added, or a subclass keeps its loader.
@@ -56,16 +59,20 @@ class TrainMetricsCallback(Subscriber):
         notes = Hooks.of(trainer).notes.setdefault(self, {})
         if trainer.train_dataset is None or not is_new_evaluation(trainer, notes):
             return
-        if notes.get("dataset") is not trainer.train_dataset:
-            notes.update(dataset=trainer.train_dataset, sample=self._agreed_sample(trainer))
-        if notes["sample"] is None:
+        if (sample := self._fixed_sample(trainer)) is None:
             return
-        metrics = attempt_together(lambda: self._score(trainer, notes["sample"]), trainer.args)
+        metrics = attempt_together(lambda: self._score(trainer, sample), trainer.args)
         if isinstance(metrics, Exception):
             self._step_aside(metrics)
         elif metrics:
             with preserved_random_state(trainer.args.device):
                 log_aside(trainer, metrics)
+
+    def _fixed_sample(self, trainer: Trainer) -> Any:
+        notes = Hooks.of(trainer).notes.setdefault(self, {})
+        if notes.get("dataset") is not trainer.train_dataset:
+            notes.update(dataset=trainer.train_dataset, sample=self._agreed_sample(trainer))
+        return notes.get("sample")
 
     def _agreed_sample(self, trainer: Trainer) -> Any:
         """Return rows that every rank can load in equally many batches, or None after a warning."""
@@ -94,6 +101,7 @@ class TrainMetricsCallback(Subscriber):
         with (
             untouched(sample, trainer.data_collator, device=trainer.args.device),
             untouched_model(trainer),
+            untouched_metrics(trainer.compute_metrics, trainer.args.device),
             side_loader(trainer, sample) as loader,
         ):
             return evaluate_aside(trainer, loader, TRAIN_SAMPLE, score)

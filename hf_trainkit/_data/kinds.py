@@ -6,6 +6,7 @@ import sysconfig
 from enum import Enum
 from functools import cache
 from pathlib import Path
+from struct import Struct
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,44 +17,18 @@ from transformers import PretrainedConfig, Trainer, TrainerControl, TrainerState
 PLAIN_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, object, type(...)})
 
 _INERT_TYPES = (
-    *(int, float, str, bytes, Enum, ModuleType, np.generic, np.dtype, np.ufunc),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(int, float, str, bytes, Enum, ModuleType, np.generic, np.dtype, np.ufunc, type(np.any), Struct),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(PretrainedConfig, Trainer, TrainerControl, TrainerState, TrainingArguments),
 )
 # Constants, stored data, locks, and the means of logging and of fetching files.
 _INERT_PACKAGES = frozenset(
-    [
-        "_abc",
-        "_thread",
-        "abc",
-        "dataclasses",
-        "datetime",
-        "decimal",
-        "fractions",
-        "logging",
-        "operator",
-        "pathlib",
-        "re",
-        "types",
-        "typing",
-        "uuid",
-        "accelerate",
-        "fsspec",
-        "h5py",
-        "huggingface_hub",
-        "jinja2",
-        "pandas",
-        "PIL",
-        "polars",
-        "pyarrow",
-        "regex",
-        "scipy",
-        "sentencepiece",
-        "tiktoken",
-        "tokenizers",
-        "tqdm",
-        "wandb",
-    ]
+    (
+        *("_abc", "_thread", "abc", "dataclasses", "datetime", "decimal", "fractions", "logging", "operator"),
+        *("pathlib", "re", "types", "typing", "uuid"),
+        *("accelerate", "fsspec", "h5py", "huggingface_hub", "jinja2", "pandas", "PIL", "polars", "pyarrow"),
+        *("regex", "sentencepiece", "tiktoken", "tokenizers", "tqdm", "wandb"),
+    )
 )
 _INERT_BUILTINS = ("_descriptor", "mappingproxy", "_tuplegetter", "dict_keys", "dict_values", "dict_items")
 # Another thread or process is at their other end.
@@ -65,7 +40,7 @@ def is_inert(value: object) -> bool:
     """Return whether nothing in `value` decides what the next read gives."""
     if isinstance(value, torch.nn.Module):
         return next(value.parameters(), None) is not None  # a model, and not a transform
-    if isinstance(value, _INERT_TYPES):
+    if isinstance(value, _INERT_TYPES) or type(value).__module__.startswith("scipy.sparse"):
         return True
     is_holder = isinstance(value, SimpleNamespace | torch.utils.data.Dataset)
     return not is_holder and (

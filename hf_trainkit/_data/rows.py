@@ -4,7 +4,7 @@ import copy
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from itertools import islice
 from typing import Any
 
@@ -63,8 +63,9 @@ def fixed_sample(dataset: Any, size: int, device: torch.device) -> Any:
             {name: fixed_sample(part, share, device) for name, part in dataset.items()}
         )
     if isinstance(dataset, datasets.IterableDataset):
-        with untouched(dataset, device=device):
-            return copy.deepcopy(list(islice(dataset, size)))
+        # Closing waits for the threads that read ahead in an interleaved stream.
+        with untouched(dataset, device=device), closing(row for row in dataset) as stream:
+            return copy.deepcopy(list(islice(stream, size)))
     if is_stream(dataset):
         raise CannotUndo("reading this stream could use up training rows")
     rows = sorted(random.Random(0).sample(range(len(dataset)), min(size, len(dataset))))

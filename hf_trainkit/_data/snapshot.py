@@ -5,15 +5,19 @@ dataset -> .transform -> closure -> random.Random     its state is saved
         -> .lines -> a generator                      cannot be rewound: CannotUndo
 """
 
+import copy
 import dis
 import io
 import mmap
 import operator
 import random
 import sys
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from functools import lru_cache, partial
+from heapq import heappop, heappush
+from itertools import count
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -33,10 +37,12 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._data.kinds import PLAIN_TYPES, has_hidden_state, is_inert, is_users
 
-_MANY = 1024  # A container with more members holds rows, which are saved last.
-# Rows past these limits are trusted not to be edited in place, since saving them would double the dataset.
-_MOST_ROW_OBJECTS = 50_000
+_MANY = 64  # A container with more members probably holds rows, which are saved last.
+# Past these limits, rows are trusted not to be edited in place: saving them all would double the dataset.
+_MOST_OBJECTS = 30_000
 _MOST_BYTES = 2**26
+_SMALL_BYTES = 2**12
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _UNBOUND = object()
 
 
@@ -45,30 +51,39 @@ class CannotUndo(Exception):
 
 
 class Snapshot:
-    """With `only_users`, other libraries' objects are left alone, and nothing is refused."""
+    """Args:
+    only_users: Leave other libraries' objects alone, and refuse nothing.
+    keeps_lists: Leave what is added to a list, which is how code keeps a record.
+    """
 
-    def __init__(self, *, only_users: bool = False) -> None:
-        self._only_users = only_users
+    def __init__(
+        self, *, only_users: bool = False, keeps_lists: bool = False, most_bytes: int = _MOST_BYTES
+    ) -> None:
+        self._only_users, self._keeps_lists = only_users, keeps_lists
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, object] = {}  # holds each object, so that no id is used twice
-        self._bytes_left = _MOST_BYTES
+        self._bytes_left, self._largest = most_bytes, most_bytes // 4
 
     def add(self, subjects: Iterable[object]) -> None:
-        pending, rows = list(subjects), deque[Any]()
-        for _ in range(_MOST_ROW_OBJECTS):
-            while pending:
-                members = self._visit(pending.pop())
-                if len(members) > _MANY:
-                    rows.extend(members[:_MOST_ROW_OBJECTS])
-                else:
-                    pending += members
-            if not rows or self._bytes_left < 0:
-                return
-            pending.append(rows.popleft())
+        # A crowd is how many objects there are like this one. The least crowded are saved first.
+        order, objects_left = count(), _MOST_OBJECTS
+        groups = [(1, next(order), list(subjects))]
+        while groups and objects_left > 0:
+            crowd, _, group = heappop(groups)
+            pending = deque(group)
+            while pending and objects_left > 0 and (crowd == 1 or self._bytes_left > 0):
+                objects_left -= type(value := pending.popleft()) not in PLAIN_TYPES
+                members = self._visit(value)
+                if len(members) > _MANY and isinstance(value, list | tuple | dict):
+                    heappush(groups, (crowd * len(members), next(order), members))
+                else:  # A row's cells come right after it, so that it is saved whole.
+                    (pending.extend if crowd == 1 else pending.extendleft)(members)
 
-    def add_names(self, owner: object, names: Iterable[str]) -> None:
-        """Save only these attributes of `owner`."""
-        self.add(self._save_names(vars(owner), names))
+    def add_attributes(self, owner: object, names: Callable[[], Set[str]]) -> None:
+        """Save only the attributes that `names` gives. Those that it gives later on are removed."""
+        before = set(names())
+        self._undo.append(lambda: _rebind(vars(owner), dict.fromkeys(names() - before, _UNBOUND), None))
+        self.add(self._save_names(vars(owner), before))
 
     def add_tensor(self, tensor: torch.Tensor) -> None:
         self._undo.append(partial(_refill_tensor, tensor, tensor.detach().clone()))
@@ -100,13 +115,17 @@ class Snapshot:
         elif isinstance(value, np.random.RandomState):
             save(partial(value.set_state, value.get_state(legacy=False)))
         elif isinstance(value, np.random.Generator):
-            save(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+            bits: Any = value.bit_generator  # Its pickled state also counts the generators that it spawned.
+            save(partial(bits.__setstate__, copy.deepcopy(bits.__getstate__())))
         elif isinstance(value, torch.Tensor):
             if value.layout == torch.strided and not value.requires_grad and self._has_room(value.nbytes):
                 self.add_tensor(value)
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap) and self._has_room(value.nbytes):
                 save(partial(np.copyto, value, value.copy()))
+        elif isinstance(value, array | bytearray):
+            if self._has_room(sys.getsizeof(value)):
+                save(partial(_refill_array, value, value[:]))
         elif isinstance(value, PreTrainedTokenizerBase):
             # A fast tokenizer remembers its last call's truncation and padding, and saves them.
             if backend := getattr(value, "backend_tokenizer", None):
@@ -118,12 +137,13 @@ class Snapshot:
         return True
 
     def _has_room(self, size: int) -> bool:
-        fits = size <= min(self._bytes_left, _MOST_BYTES // 4) or size <= 1024
+        fits = size <= min(self._bytes_left, self._largest) or size <= _SMALL_BYTES
         self._bytes_left -= size * fits
         return fits
 
     def _save_position(self, file: Any) -> None:
-        if self._only_users or file.closed or not getattr(file, "readable", lambda: True)():
+        is_log = str(getattr(file, "mode", "")).startswith(("w", "a"))
+        if self._only_users or file.closed or is_log or not getattr(file, "readable", lambda: True)():
             return
         try:
             self._undo.append(partial(file.seek, file.tell()))
@@ -135,8 +155,8 @@ class Snapshot:
         if isinstance(value, FunctionType):
             members = [value.__closure__, value.__defaults__, value.__kwdefaults__]
             if is_users(value):
-                members += [vars(value), *self._globals_of(value)]
-            return members
+                return [*members, vars(value), *self._globals_of(value)]
+            return members + _generators_beside(value)
         if isinstance(value, CellType):
             try:
                 contents = value.cell_contents
@@ -146,7 +166,11 @@ class Snapshot:
             return [contents]
         if isinstance(value, type):
             names = [name for name in vars(value) if name not in ("__init__", "__dict__", "__annotations__")]
-            return [*value.__bases__, *self._save_names(vars(value), names, value)] if is_users(value) else []
+            return (
+                [*value.__bases__, *self._save_names(vars(value), names, value)]
+                if is_users(value)
+                else _generators_beside(value)
+            )
         if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, MethodType | staticmethod | classmethod):
@@ -185,9 +209,10 @@ class Snapshot:
         if isinstance(value, dict):
             members += dict.values(value)
             self._undo.append(partial(_refill_dict, value, list(value.items())))
-        elif isinstance(value, list | set | deque | bytearray):
+        elif isinstance(value, list | set | deque):
             members += value
-            self._undo.append(partial(_refill, value, tuple(members)))
+            if not (self._keeps_lists and isinstance(value, list)):
+                self._undo.append(partial(_refill, value, tuple(members)))
         elif isinstance(value, tuple | frozenset):
             members += value
         elif self._only_users and not is_users(type(value)):
@@ -223,6 +248,12 @@ def _global_names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     )
 
 
+def _generators_beside(code: FunctionType | type) -> list[Any]:
+    """Of a library's globals only its random generators are saved."""
+    module = sys.modules.get(code.__module__)
+    return [value for value in getattr(module, "__dict__", {}).values() if type(value) in _GENERATORS]
+
+
 def _is_filled_slot(slot: Any, value: object) -> bool:
     is_slot = isinstance(slot, MemberDescriptorType) and "__slots__" in vars(slot.__objclass__)
     return is_slot and hasattr(value, slot.__name__)
@@ -248,6 +279,11 @@ def _refill(container: Any, contents: tuple[Any, ...]) -> None:
     if not _is_same(container, contents):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _refill_array(container: Any, contents: Any) -> None:
+    if container != contents:
+        container[:] = contents
 
 
 def _refill_dict(container: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:

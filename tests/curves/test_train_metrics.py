@@ -159,3 +159,19 @@ def test_two_trainers_that_share_the_callbacks_keep_their_own_sample_and_folder(
         assert logged(trainer.state.log_history, "train_sample_loss")[-1] == (8, plain["eval_loss"])
         curves = (written(folder).get(LOSS) for folder in Path(trainer.args.output_dir).glob("runs/*/train"))
         assert list(filter(None, curves)) == [logged(trainer.state.log_history, "loss")]
+
+
+def test_a_best_score_so_far_does_not_take_in_the_sample(tmp_path):
+    def eval_scores(*callbacks):
+        most = 0
+
+        def compute_metrics(prediction):
+            nonlocal most
+            most = max(most, len(prediction.label_ids))
+            return {"most": most}
+
+        return classifier_trainer(
+            tmp_path, callbacks, trainer={"compute_metrics": compute_metrics}
+        ).evaluate()["eval_most"]
+
+    assert eval_scores(TrainMetricsCallback) == eval_scores() == 16

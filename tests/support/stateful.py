@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import datasets
 import numpy as np
+import scipy.stats
 import torch
 from torch.utils.data import ConcatDataset, Subset
 from transformers import Trainer, TrainerCallback, default_data_collator, set_seed
@@ -119,6 +120,12 @@ def in_containers():
     return draw
 
 
+def in_a_distribution():
+    distribution = scipy.stats.randint(0, 64)
+    distribution.random_state = np.random.RandomState(0)
+    return distribution.rvs
+
+
 def in_a_cache():
     rng, cached = random.Random(0), lru_cache(lambda key: rng.randrange(64))
     return lambda: cached(rng.randrange(40))
@@ -140,6 +147,8 @@ REWINDABLE = {
     "global generators": lambda: lambda: random.randrange(9) + np.random.randint(9) + torch.randint(9, ()),
     "array": partial(in_an_array, np.zeros),
     "tensor": partial(in_an_array, torch.zeros),
+    "spawned generators": lambda: partial(lambda rng: rng.spawn(1)[0].integers(64), np.random.default_rng(0)),
+    "SciPy distribution": in_a_distribution,
     "containers": in_containers,
     "file": in_a_file,
 }
@@ -225,17 +234,31 @@ def quantisation_aware():
     return {"change_model": change}
 
 
-class Annealing(Trainer):
-    calls = 0
+def large_queue():
+    def enqueue(layer, inputs, output):
+        layer.queue[0] += 1
+        return output * (1 + layer.queue[0].item() / 99)
 
+    def change(model):
+        model.lm_head.register_buffer("queue", torch.zeros(2**23))
+        model.lm_head.register_forward_hook(enqueue)
+
+    return {"change_model": change}
+
+
+class Annealing(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
-        self.calls += 1
+        self.calls = getattr(self, "calls", 0) + 1
         loss, outputs = super().compute_loss(model, inputs, True, **kwargs)
         loss = loss + outputs.logits.square().mean() * self.calls
         return (loss, outputs) if return_outputs else loss
 
 
 OTHERS = {
+    "a shuffled stream": lambda: {
+        "train_dataset": token_rows(48, 0).to_iterable_dataset(3).shuffle(0, buffer_size=4)
+    },
+    "a large queue": large_queue,
     "rows edited in place": edited_in_place,
     "a hook that counts": counting_hook,
     "quantisation observers": quantisation_aware,
