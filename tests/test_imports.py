@@ -7,7 +7,7 @@ import hf_trainkit
 from tests.support.processes import run_python
 
 PACKAGE = Path(hf_trainkit.__file__).parent
-BASE = {"_log", "_text", "_files"}
+BASE = {"_errors", "_log", "_text", "_files"}
 GROUND = {"_history", "_trainer"}
 FEATURES = {"_chats", "_curves", "_dialogue", "_health", "_length"}
 DOORS = {"_dialogue": {"_length.limit", "_curves.text"}, "_health": {"_curves.text"}}

@@ -4,20 +4,20 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tqdm import tqdm
 
-from hf_trainkit._chats import formats
-from hf_trainkit._chats.decoding import NotTextError, decode
+from hf_trainkit._chats import dataset_rows, formats, workbooks
 from hf_trainkit._chats.document import Document
-from hf_trainkit._chats.errors import ChatFormatError, LimitError
-from hf_trainkit._chats.options import Options, option
-from hf_trainkit._chats.sources import TEXT_SUFFIXES, Finder, Source, suffix_of
+from hf_trainkit._chats.errors import ChatFormatError, LimitError, UndecodableError
+from hf_trainkit._chats.options import Options
+from hf_trainkit._chats.sources import TEXT_SUFFIXES, WORKBOOK_SUFFIXES, Finder, Source, suffix_of
+from hf_trainkit._chats.speakers import count_messages
 from hf_trainkit._chats.threads import Drop, Thread
 from hf_trainkit._text import counted
 
@@ -48,7 +48,8 @@ class Reading:
     warnings: list[str] = field(default_factory=list)
     attachments: set[str] = field(default_factory=set)
     error: ChatFormatError | None = None
-    digest: bytes = b""
+    unused: dict[str, None] = field(default_factory=dict)
+    digest: str = ""  # Of a file's bytes.
 
 
 @dataclass
@@ -58,14 +59,16 @@ class Collection:
     warnings: list[str] = field(default_factory=list)
 
 
-def collect(paths: Sequence[str], options: Options, *, progress: bool) -> Collection:
+def collect(
+    paths: Sequence["str | dataset_rows.AnyDataset"], options: Options, *, progress: bool
+) -> Collection:
     with Finder() as finder:
         inputs = [finder.find(path) for path in paths]
         companion = _companions([source for sources in inputs for source in sources], options)
         size = sum(source.size for sources in inputs for source in sources)
         collection = Collection()
         empty_handed: list[ChatFormatError] = []
-        seen: set[bytes] = set()
+        seen: set[str] = set()
         with tqdm(
             desc="Reading",
             total=size,
@@ -75,17 +78,20 @@ def collect(paths: Sequence[str], options: Options, *, progress: bool) -> Collec
             disable=None if progress else True,
         ) as bar:
             for path, sources in zip(paths, inputs, strict=True):
-                readings = []
+                readings: list[Reading] = []
                 for source in sources:
-                    readings.append(_read(source, options, companion))
+                    readings += _readings(source, options, companion)
                     bar.update(source.size)
                 chats = _chats_among(readings, collection.warnings)
                 collection.skipped += len(readings) - len(chats)
                 if not chats:
-                    empty_handed.append(_nothing_in(path, readings))
+                    empty_handed.append(
+                        _nothing_in(path if isinstance(path, str) else "The dataset", readings)
+                    )
                 for chat in chats:
-                    if chat.digest in seen:  # A zip beside its unpacked folder, or a path given twice.
-                        count = sum(len(thread.messages) for thread in chat.threads)
+                    # A zip beside its unpacked folder, or a path given twice.
+                    if chat.digest and chat.digest in seen:
+                        count = count_messages(chat.threads).total()
                         chat = Reading(chat.source, chat.format, drops=Counter({Drop.DUPLICATE: count}))
                     seen.add(chat.digest)
                     collection.chats.append(chat)
@@ -101,62 +107,77 @@ def _companions(sources: list[Source], options: Options) -> Callable[[PurePosixP
     @cache
     def companion(path: PurePosixPath) -> Any:
         read = listed.get(path) or (Path(path).read_bytes if os.path.isfile(path) else None)
-        if read is None:
-            return None
-        return Document(path, decode(read(), str(path), options.encoding)[0], options, companion).records
+        return Document(path, read(), options, companion).records if read else None
 
     return companion
 
 
-def _read(source: Source, options: Options, companion: Callable[[PurePosixPath], Any]) -> Reading:
-    reading = Reading(source)
+def _readings(
+    source: Source, options: Options, companion: Callable[[PurePosixPath], Any]
+) -> Iterator[Reading]:
+    """Yield what came of a file, or of each sheet of a workbook."""
     if source.read is None or (not source.named and _PAPERWORK.fullmatch(source.path.name)):
-        return reading
-    document = None
+        yield Reading(source)
+        return
+    suffix = suffix_of(source.path)
     try:
-        data = source.read()
-        reading.digest = hashlib.sha1(data, usedforsecurity=False).digest()
-        text, guessed = decode(data, str(source.path), options.encoding)
-        del data
-        document = Document(source.path, text, options, companion)
-        if not text or text.isspace():
+        content = source.read()
+        parts: list[tuple[Source, bytes | str | list[Any]]] = [(source, content)]
+        if isinstance(content, bytes) and suffix in WORKBOOK_SUFFIXES:
+            sheets = workbooks.sheets_as_csv(content, source.path)
+            named = source.named and len(sheets) == 1
+            parts = [(replace(source, path=path, named=named), text) for path, text in sheets.items()]
+        elif isinstance(content, bytes) and dataset_rows.is_dataset_file(content, suffix):
+            parts = [(source, dataset_rows.from_file(content, str(source.path)))]
+    except LimitError:
+        raise
+    except ChatFormatError as error:
+        # An export's folder may hold any workbook that somebody once sent.
+        yield Reading(source, error=error, doubtful=suffix in WORKBOOK_SUFFIXES and not source.named)
+        return
+    for part, held in parts:
+        reading = _read(part, Document(part.path, held, options, companion))
+        if isinstance(content, bytes):
+            sheet = part.path.relative_to(source.path)
+            reading.digest = hashlib.sha1(content, usedforsecurity=False).hexdigest() + str(sheet)
+        yield reading
+
+
+def _read(source: Source, document: Document) -> Reading:
+    reading = Reading(source, drops=document.drops, warnings=document.warnings)
+    reading.attachments, reading.unused = document.attachments, document.unused
+    try:
+        if not document.is_json and not any(map(str.strip, document.blocks())):
             raise document.error("the file is empty. Export or copy it again.")
-        if _HTML.match(text):
+        if _HTML.match(document.head):
             raise ChatFormatError(f"{source.path} {_ASK_FOR_JSON}")
-        if guessed:
-            document.warn(
-                f"the file is not UTF-8 and was read as {guessed}. If its letters look wrong, name its "
-                f"encoding, such as {option('encoding', 'cp1251' if guessed == 'cp1250' else 'cp1250')}."
-            )
         reading.format = formats.choose(document, named=source.named)
         if reading.format is not None:
             reading.doubtful = not source.named and reading.format.is_doubtful(document)
-            reading.threads = reading.format.read(document)
-            reading.drops, reading.warnings = document.drops, document.warnings
-            reading.attachments = document.attachments
-    except LimitError:
-        raise
+            reading.threads = formats.read(reading.format, document)
     except ChatFormatError as error:
         reading.error = error
         reading.doubtful = reading.doubtful or not _was_meant_as_chat(reading, document)
     return reading
 
 
-def _was_meant_as_chat(reading: Reading, document: Document | None) -> bool:
+def _was_meant_as_chat(reading: Reading, document: Document) -> bool:
     """A broken chat stops the read. A broken file of some other kind is as unrelated as a whole one."""
     source = reading.source
-    if isinstance(reading.error, NotTextError):
-        return False
-    if reading.format or document is None or _CHAT_FILE_NAME.fullmatch(source.path.name):
-        return True
-    # A shell turns `export/*` into a list that names the photos and settings too.
     if (
-        source.named
-        and document.suffix in TEXT_SUFFIXES
-        and not (document.is_json and document.suffix == ".json")
+        reading.format
+        or _CHAT_FILE_NAME.fullmatch(source.path.name)
+        or (source.named and document.is_dataset)
     ):
         return True
-    return document.is_json and bool(_CHAT_KEY.search(document.text, 0, 2**16))
+    if document.suffix not in TEXT_SUFFIXES:
+        return False
+    if isinstance(reading.error, UndecodableError):
+        return source.named or document.suffix != ".log"
+    # A shell turns `export/*` into a list that names the photos and settings too.
+    if source.named and not (document.is_json and document.suffix == ".json"):
+        return True
+    return document.is_json and bool(_CHAT_KEY.search(document.head, 0, 2**16))
 
 
 def _chats_among(readings: list[Reading], warnings: list[str]) -> list[Reading]:
@@ -184,8 +205,8 @@ def _chats_among(readings: list[Reading], warnings: list[str]) -> list[Reading]:
     kept = {id(chat) for chat in chats}
     if chats and (left := [reading.source.path for reading in found if id(reading) not in kept]):
         warnings.append(
-            f"Skipped {counted(len(left), 'text file')} that may not hold chats, such as {left[0]}. "
-            "Give such a file by its own path to read it."
+            f"Skipped {counted(len(left), 'text file or sheet', 'text files or sheets')} that may not hold "
+            f"chats, such as {left[0]}. Give such a file alone to read it, or to see why it cannot be read."
         )
     if chats and (html := _html_chat(readings, beside=folders)):
         warnings.append(f"{html} {_ASK_FOR_JSON}")

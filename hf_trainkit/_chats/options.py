@@ -1,17 +1,28 @@
 """The choices that a caller can make about a read."""
 
-import codecs
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import SupportsFloat
+
+from hf_trainkit._chats.errors import ArgumentTypeError
+from hf_trainkit._errors import InputError
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
-COLUMN_KINDS = ("speaker", "text", "conversation", "time", "prompt", "response", "system")
+COLUMN_KINDS = (
+    *("speaker", "text", "conversation", "time", "recipient", "parent"),
+    *("prompt", "response", "system", "input", "history", "label", "messages"),
+)
 DEFAULT_GAP_HOURS = 6.0
 
 
 def option(name: str, value: str) -> str:
     """Spell an option for both audiences of an error: Python and the command line."""
     return f'{name}="{value}" (--{name} {value})'
+
+
+def column_option(kind: str, header: str) -> str:
+    return f'columns={{"{kind}": "{header}"}} (--columns {shlex.quote(f"{kind}={header}")})'
 
 
 @dataclass(frozen=True)
@@ -26,18 +37,23 @@ class Options:
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str) for name in self.assistant):
-            raise TypeError(f"assistant must be a name or a list of names, not {self.assistant!r}.")
+            raise ArgumentTypeError(f"assistant must be a name or a list of names, not {self.assistant!r}.")
+        if not isinstance(self.gap_hours, SupportsFloat):
+            raise ArgumentTypeError(f"gap_hours must be a number, not {self.gap_hours!r}.")
         if not self.gap_hours > 0:
-            raise ValueError(f"gap_hours must be above 0 (inf never splits), not {self.gap_hours!r}.")
+            raise InputError(f"gap_hours must be above 0 (inf never splits), not {self.gap_hours!r}.")
         if self.date_order not in (None, *DATE_ORDERS):
-            raise ValueError(f"date_order must be one of {', '.join(DATE_ORDERS)}, not {self.date_order!r}.")
+            raise InputError(f"date_order must be one of {', '.join(DATE_ORDERS)}, not {self.date_order!r}.")
         if self.encoding is not None:
             try:
-                codecs.lookup(self.encoding)
                 "".encode(self.encoding)
-            except LookupError:
-                raise ValueError(
+            except (LookupError, UnicodeError):
+                raise InputError(
                     f"encoding must be a text encoding such as utf-8 or cp1252, not {self.encoding!r}."
                 ) from None
+        if not isinstance(self.columns, Mapping) or not all(
+            isinstance(h, str) for h in self.columns.values()
+        ):
+            raise ArgumentTypeError(f'columns must be like {{"speaker": "Who"}}, not {self.columns!r}.')
         if unknown := [kind for kind in self.columns if kind not in COLUMN_KINDS]:
-            raise ValueError(f"The keys of columns are {', '.join(COLUMN_KINDS)}, not {unknown[0]!r}.")
+            raise InputError(f"The keys of columns are {', '.join(COLUMN_KINDS)}, not {unknown[0]!r}.")

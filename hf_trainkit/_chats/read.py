@@ -1,19 +1,20 @@
 """Chats as people have them, in; a dataset of dialogues, out."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from hf_trainkit._chats import formats
+from hf_trainkit._chats import dataset_rows, formats
 from hf_trainkit._chats.collect import collect
 from hf_trainkit._chats.dialogues import Dialogues
-from hf_trainkit._chats.errors import ChatFormatError
+from hf_trainkit._chats.errors import ArgumentTypeError, ChatFormatError, blaming_files
 from hf_trainkit._chats.options import DEFAULT_GAP_HOURS, Options
-from hf_trainkit._chats.redact import redact as redact_text
-from hf_trainkit._chats.speakers import ASSISTANT, assign_roles, count_messages
+from hf_trainkit._chats.speakers import ASSISTANT, assign_roles
 from hf_trainkit._chats.threads import Drop, join_parts
+from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import counted, printable
 
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
 
 logger = get_logger(__name__)
 
-StrPath = str | os.PathLike[str]
+Data: TypeAlias = "str | os.PathLike[str] | dataset_rows.AnyDataset"
 _WARNINGS_SHOWN = 10
+_SPLIT = re.compile(r"(?:.*/)?(train|test|valid|validation)(?:[-_./][^/]*)")
 
 
 @dataclass
@@ -36,15 +38,15 @@ class Chats:
     skipped_files: int
     speakers: Counter[tuple[str, str]]  # Messages by name and role.
     drops: Counter[Drop]
-    redacted_turns: int
+    unused: list[str]  # Fields and columns that hold text.
 
     def describe_drops(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.drops.most_common())
-        return reasons or "nothing"
+        return reasons or ("no message" if self.unused else "nothing")
 
 
 def read_chats(
-    path: StrPath | Iterable[StrPath],
+    path: "Data | Iterable[Data]",
     *,
     assistant: str | Sequence[str] | None = None,
     format: str | None = None,
@@ -54,10 +56,11 @@ def read_chats(
     encoding: str | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> "Dataset":
-    """Read chat exports into a dataset with one column, "messages", of role/content turns.
+    """Read chat exports or datasets into a dataset with one column, "messages", of role/content turns.
 
     Args:
-        path: A file, folder, glob or zip, or a list of them.
+        path: A file, folder, glob or zip, a `Dataset`, a Hub dataset as "hub:OWNER/NAME:SPLIT", or a list
+            of them.
         assistant: The person whom the bot learns to be, or their several names. Everyone else is
             "user". By default: the roles in the file, the second speaker of a transcript, or the one
             person present in every thread.
@@ -71,8 +74,8 @@ def read_chats(
     Raises:
         ChatFormatError: A file is cut off, empty or unknown, or the assistant is not among the speakers.
     """
-    names = () if assistant is None else (assistant,) if isinstance(assistant, str) else tuple(assistant)
-    options = Options(names, format, gap_hours, redact, date_order, encoding, columns or {})
+    names = _listed(() if assistant is None else assistant)
+    options = Options(tuple(names), format, gap_hours, redact, date_order, encoding, columns or {})
     chats = gather(path, options, progress=False)
     assistants = [name for (name, role), _ in chats.speakers.most_common() if role == ASSISTANT]
     logger.info(
@@ -83,16 +86,30 @@ def read_chats(
         printable(", ".join(map(repr, assistants[:5]))),
         chats.describe_drops(),
     )
+    if chats.unused:
+        logger.warning("These fields hold text that was not used: %s.", printable(", ".join(chats.unused)))
     return chats.dialogues.to_dataset()
 
 
-def gather(path: StrPath | Iterable[StrPath], options: Options, *, progress: bool) -> Chats:
-    paths = [os.fsdecode(one) for one in ([path] if isinstance(path, str | bytes | os.PathLike) else path)]
+def gather(path: "Data | Iterable[Data]", options: Options, *, progress: bool) -> Chats:
+    paths = [_path_or_dataset(one) for one in _listed(path)]
     if not paths:
-        raise ValueError("No path was given. Pass a file, a folder, a glob or a zip.")
+        raise InputError("No path was given. Pass a file, a folder, a glob, a zip or a dataset.")
     formats.check_name(options.format)
-    collection = collect(paths, options, progress=progress)
+    with blaming_files("Check that the path is right and that you may read it."):
+        collection = collect(paths, options, progress=progress)
     readings = collection.chats
+    read = [str(reading.source.path) for reading in readings]
+    splits = {
+        match[1]
+        for one in readings
+        if not one.source.named and (match := _SPLIT.fullmatch(str(one.source.path)))
+    }
+    if "train" in splits and len(splits) > 1:
+        collection.warnings.append(
+            f"The files of the splits {', '.join(sorted(splits))} were all read. "
+            "To keep some out of training, give only the files of the train split."
+        )
     _log_warnings(
         [*collection.warnings, *(f"{one.source.path}: {text}" for one in readings for text in one.warnings)]
     )
@@ -101,25 +118,44 @@ def gather(path: StrPath | Iterable[StrPath], options: Options, *, progress: boo
     for reading in readings:
         drops.update(reading.drops)
     threads = join_parts((thread for reading in readings for thread in reading.threads), drops)
-    files = Counter(reading.format.title for reading in readings if reading.format)
-    read = [str(reading.source.path) for reading in readings]
-    chats = Chats(Dialogues(), read, files, collection.skipped, Counter(), +drops, 0)
-    if not any(thread.messages for thread in threads):
+    roles = (
+        assign_roles(threads, options.assistant)
+        if any(one.counts for one in threads)
+        else [{}] * len(threads)
+    )
+    chats = Chats(
+        Dialogues(threads, roles, options),
+        read,
+        files=Counter(reading.format.title for reading in readings if reading.format),
+        skipped_files=collection.skipped,
+        speakers=Counter(),
+        drops=+drops,
+        unused=list(dict.fromkeys(name for reading in readings for name in reading.unused)),
+    )
+    if not chats.dialogues:
         raise ChatFormatError(
-            f"{', '.join(paths[:3])}: no message has any text (read as {', '.join(files)}; "
+            f"{', '.join(read[:3])}: no message has any text (read as {', '.join(chats.files)}; "
             f"dropped: {chats.describe_drops()}). Export a chat with written messages."
         )
-
-    for thread, roles in zip(threads, assign_roles(threads, options.assistant), strict=True):
-        chats.dialogues.add(thread, roles, options.gap_hours * 3600)
-        for name, count in count_messages([thread]).items():
-            chats.speakers[name, roles[name]] += count
-    if options.redact:
-        contents = chats.dialogues.contents
-        for turn, text in enumerate(contents):
-            contents[turn] = redact_text(text)
-            chats.redacted_turns += contents[turn] != text
+    for thread, cast in zip(threads, roles, strict=True):
+        for name, count in thread.counts.items():
+            chats.speakers[name, cast[name]] += count
     return chats
+
+
+def _listed(given: Any) -> list[Any]:
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes | os.PathLike)
+    return list(given) if several and not dataset_rows.is_dataset(given) else [given]
+
+
+def _path_or_dataset(given: Any) -> "str | dataset_rows.AnyDataset":
+    if isinstance(given, str | bytes | os.PathLike):
+        return os.fsdecode(given)
+    if dataset_rows.is_dataset(given):
+        return given
+    raise ArgumentTypeError(
+        f"Expected a path or a Dataset, not {type(given).__name__}. For rows, pass Dataset.from_list(rows)."
+    )
 
 
 def _log_warnings(warnings: list[str]) -> None:

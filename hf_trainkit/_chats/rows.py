@@ -5,7 +5,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.threads import Drop
@@ -20,8 +21,46 @@ Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
 class Header(NamedTuple):
     position: int
     delimiter: str
+    titles: list[str]  # As the file spells them.
     names: list[str]
     spaced: bool
+
+
+@dataclass
+class Table:
+    """Cells by column, which a reader asks for by kind, such as "speaker". A missing column is blank."""
+
+    lines: list[int]
+    titles: list[str]
+    columns: list[list[Any]]
+    positions: dict[str, int]
+    used: set[int | None] = field(default_factory=set)
+
+    def title(self, kind: str) -> str:
+        return self.titles[self.positions[kind]] if kind in self.positions else ""
+
+    def peek(self, kind: str) -> list[str]:
+        """Return a column as text, without counting it as used."""
+        if kind not in self.positions:
+            return [""] * len(self.lines)
+        # A number that differs from itself is NaN, which is how pandas writes an empty cell.
+        return [
+            "" if cell is None or cell != cell or cell == [] else str(cell).strip()
+            for cell in self.columns[self.positions[kind]]
+        ]
+
+    def take(self, kind: str) -> list[str]:
+        self.used.add(self.positions.get(kind))
+        return self.peek(kind)
+
+    def values(self, kind: str) -> list[Any]:
+        self.used.add(self.positions.get(kind))
+        return self.columns[self.positions[kind]] if kind in self.positions else self.peek(kind)
+
+    def conversations(self) -> list[str]:
+        """A conversation's id holds until the next, as people write it once and merge the cells below."""
+        current = ""
+        return [current := cell or current for cell in self.take("conversation")]
 
 
 def column_name(cell: str) -> str:
@@ -31,13 +70,15 @@ def column_name(cell: str) -> str:
 
 def find_header(document: Document, fits: Callable[[list[str]], bool]) -> Header | None:
     """Return the first line near the top whose column names `fits` accepts."""
-    for index, line in enumerate(document.lines[:_LINES_SEARCHED]):
+    for index, line in enumerate(document.first_lines[:_LINES_SEARCHED]):
         for delimiter in _DELIMITERS:
             if delimiter in line and len(line) < _LONGEST_HEADER:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 names = [column_name(cell) for cell in cells]
                 if fits(names):
-                    return Header(index, delimiter, names, f"{delimiter} " in line)
+                    return Header(
+                        index, delimiter, [cell.strip() for cell in cells], names, f"{delimiter} " in line
+                    )
     return None
 
 
@@ -47,14 +88,10 @@ def read_rows(document: Document, header: Header) -> list[Row]:
     document.drops[Drop.HEADING] += sum(bool(line.strip(f'{_DELIMITERS} "')) for line in above)
     width = len(header.names)
     named_width = max(position for position, name in enumerate(header.names, 1) if name)
-    first_name = header.names[0]
     rows = []
     split = [row for row in _split(document, header) if any(map(str.strip, row[1]))]
     for line, cells in split:
-        repeats_header = (
-            column_name(cells[0][:100]) == first_name and list(map(column_name, cells)) == header.names
-        )
-        if repeats_header or (len(cells) < named_width and cells[0].startswith("#")):
+        if _repeats(header, cells) or (len(cells) < named_width and cells[0].startswith("#")):
             document.drops[Drop.HEADING] += 1
         elif any(map(str.strip, cells[width:])):
             raise document.error(
@@ -69,8 +106,12 @@ def read_rows(document: Document, header: Header) -> list[Row]:
                 f"line {line:,}",
             )
         else:
-            rows.append((line, cells[:width] + [""] * (width - len(cells))))
+            rows.append((line, cells if len(cells) == width else (cells + [""] * width)[:width]))
     return rows
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    return column_name(cells[0][:100]) == header.names[0] and list(map(column_name, cells)) == header.names
 
 
 def _split(document: Document, header: Header) -> list[Row]:
@@ -89,7 +130,7 @@ def _split(document: Document, header: Header) -> list[Row]:
     rows: list[Row] = []
     start = first
     try:
-        with _cells_as_long_as(len(document.text)):
+        with _cells_as_long_as(sum(map(len, lines)) + len(lines)):
             for cells in reader:
                 rows.append((start, cells))
                 start = first + reader.line_num

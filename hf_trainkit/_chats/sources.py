@@ -1,4 +1,4 @@
-"""From paths, folders, globs and zips to the files in them, in an order that never varies."""
+"""From paths, folders, globs, zips and datasets to the things to read, in an order that never varies."""
 
 import glob
 import gzip
@@ -15,21 +15,24 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from hf_trainkit._chats.errors import ChatFormatError, LimitError
+from hf_trainkit._chats import dataset_rows
+from hf_trainkit._chats.errors import ChatFormatError, LimitError, MissingFileError
 
 GIB = 2**30
-MAX_FILE_BYTES = 4 * GIB
-MAX_UNPACKED_BYTES = 32 * GIB
+MAX_FILE_BYTES = GIB
+MAX_UNPACKED_BYTES = 4 * GIB
 MAX_ZIP_DEPTH = 3
 MAX_INNER_ZIPS = 500
 # Chat text packs at most some 50 to 1. Small files may pack as they like.
 MAX_PACKING_RATIO = 250
 RATIO_APPLIES_FROM = 64 * 2**20
 
-TEXT_SUFFIXES = {".json", ".jsonl", ".ndjson", ".txt", ".text", ".csv", ".tsv"}
-_OFFICE_SUFFIXES = {".xlsx", ".xlsm", ".ods", ".numbers", ".docx", ".odt"}
-_CLUTTER = re.compile(r"\..+|__MACOSX|__pycache__|node_modules|~\$.*")
+TEXT_SUFFIXES = {".json", ".jsonl", ".ndjson", ".txt", ".text", ".csv", ".tsv", ".log"}
+WORKBOOK_SUFFIXES = {".xlsx", ".xlsm"}
+_OFFICE_SUFFIXES = {*WORKBOOK_SUFFIXES, ".ods", ".numbers", ".docx", ".odt"}
+_CLUTTER = re.compile(r"\..+|__MACOSX|__pycache__|node_modules|~\$.*|cache-\w+\.arrow")
 # Facebook spreads a thread's attachments over zips that may hold no message file at all.
 _SENT_FILE = re.compile(r"/messages/[^/]+/[^/]+/files/")
 _UNPACKING_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
@@ -39,8 +42,8 @@ _UNPACKING_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, O
 class Source:
     path: PurePosixPath  # A zip counts as a folder in it.
     size: int
-    # None for what is skipped unopened, such as a photo.
-    read: Callable[[], bytes] | None
+    # Gives a file's bytes or a dataset's rows. None for what is skipped unopened, such as a photo.
+    read: Callable[[], bytes | list[Any]] | None
     # The user gave this very file, so failing to read it is an error.
     named: bool = False
 
@@ -67,21 +70,29 @@ class Finder(ExitStack):
         self._open_zip: zipfile.ZipFile | None = None
         self.callback(self._close_zip)
 
-    def find(self, given: str) -> list[Source]:
+    def find(self, given: "str | dataset_rows.AnyDataset") -> list[Source]:
+        if not isinstance(given, str):
+            name = type(given).__name__
+            return [Source(PurePosixPath(name), 0, partial(dataset_rows.of_dataset, given, name), True)]
         path = os.path.expanduser(given)
         if os.path.exists(path):
             return list(self._on_disk(path, named=True))
+        if given.startswith(dataset_rows.HUB):
+            return [Source(PurePosixPath(given), 0, partial(dataset_rows.from_hub, given), True)]
         matches = sorted(glob.glob(path, recursive=True), key=_natural_order)
         if not matches:
-            raise FileNotFoundError(f"No file or folder matches {given!r}.")
+            raise MissingFileError(f"No file or folder matches {given!r}.{dataset_rows.hub_hint(given)}")
         return [source for match in matches for source in self._on_disk(match, named=False)]
 
     def _on_disk(self, path: str, *, named: bool) -> Iterator[Source]:
+        shown = PurePosixPath(Path(path).as_posix())
+        if dataset_rows.is_saved(path):
+            yield Source(shown, 0, partial(dataset_rows.from_disk, path), named)
+            return
         if os.path.isdir(path):
             for file in sorted(_walk(path), key=_natural_order):
                 yield from self._on_disk(file, named=False)
             return
-        shown = PurePosixPath(Path(path).as_posix())
         suffix = suffix_of(shown)
         if not named and (not _worth_opening(shown) or not os.path.isfile(path)):
             yield Source(shown, 0, None)
@@ -149,7 +160,7 @@ class Finder(ExitStack):
 
     def _admit(self, path: PurePosixPath, entry: zipfile.ZipInfo) -> None:
         self._unpacked += entry.file_size
-        _check_size(path, entry.file_size, entry.compress_size)
+        check_size(path, entry.file_size, entry.compress_size)
         if self._unpacked > MAX_UNPACKED_BYTES:
             raise LimitError(
                 f"{path}: the zips unpack to more than the limit of {MAX_UNPACKED_BYTES // GIB} GiB, "
@@ -164,6 +175,10 @@ def _walk(folder: str) -> Iterator[str]:
     visited = set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(os.path.realpath(parent))
+        if dataset_rows.is_saved(parent):
+            folders.clear()
+            yield parent
+            continue
         folders[:] = sorted(
             name
             for name in folders
@@ -173,7 +188,8 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _worth_opening(path: PurePosixPath) -> bool:
-    return suffix_of(path) in {*TEXT_SUFFIXES, ".zip"} and not _SENT_FILE.search(f"/{path}")
+    known = {*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, *dataset_rows.SUFFIXES, ".zip"}
+    return suffix_of(path) in known and not _SENT_FILE.search(f"/{path}")
 
 
 def _starts_as_zip(path: str) -> bool:
@@ -191,7 +207,7 @@ def _entry_name(entry: zipfile.ZipInfo) -> str:
         return entry.filename
 
 
-def _check_size(path: object, size: int, packed_size: int) -> None:
+def check_size(path: object, size: int, packed_size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise LimitError(
             f"{path} holds more than the limit of {MAX_FILE_BYTES // GIB} GiB for one file. "
@@ -216,7 +232,7 @@ def _refuse_damaged(path: object, error: Exception) -> bytes:
 
 def _read_file(path: str) -> bytes:
     size = os.path.getsize(path)
-    _check_size(path, size, size)
+    check_size(path, size, size)
     return _without_gzip(path, Path(path).read_bytes())
 
 
@@ -237,7 +253,7 @@ def _without_gzip(path: object, data: bytes, packed_size: int | None = None) -> 
     try:
         with gzip.open(io.BytesIO(data)) as file:
             while unpacked.write(file.read(2**24)):
-                _check_size(path, unpacked.tell(), packed_size or len(data))
+                check_size(path, unpacked.tell(), packed_size or len(data))
     except _UNPACKING_ERRORS as error:
         return _refuse_damaged(path, error)
     return unpacked.getvalue()

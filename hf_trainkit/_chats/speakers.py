@@ -4,7 +4,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from difflib import get_close_matches
-from operator import itemgetter
 
 from hf_trainkit._chats.errors import ChatFormatError
 from hf_trainkit._chats.threads import Cast, Thread, all_aliases
@@ -34,20 +33,17 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", clean_name(name)).casefold().lstrip("~@ ").replace("\u2010", "-")
 
 
-def _speakers(thread: Thread) -> list[str]:
-    return list(dict.fromkeys(map(itemgetter(1), thread.messages)))
-
-
 def count_messages(threads: Iterable[Thread]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for thread in threads:
-        counts.update(map(itemgetter(1), thread.messages))
+        for name, count in thread.counts.items():
+            counts[name] += count
     return counts
 
 
 def assign_roles(threads: Sequence[Thread], wanted: Sequence[str]) -> list[dict[str, str]]:
     """Return, for each thread, the role of each of its speakers."""
-    casts = [_speakers(thread) for thread in threads]
+    casts = [list(thread.counts) for thread in threads]
     labels = {
         name
         for thread, cast in zip(threads, casts, strict=True)
@@ -67,8 +63,10 @@ def assign_roles(threads: Sequence[Thread], wanted: Sequence[str]) -> list[dict[
             chosen.append(named)
         elif labelled and by_role and (by_role.intersection(cast) or all(map(role_named, cast))):
             chosen.append(by_role)
+        elif wanted:
+            chosen.append(set())
         else:
-            chosen.append(set() if wanted else None)
+            chosen.append({thread.owner} if thread.owner else None)
     _choose_second_speakers(threads, casts, chosen)
     undecided = [thread for thread, names in zip(threads, chosen, strict=True) if names is None]
     owner = {_present_everywhere(undecided)} if count_messages(undecided) else set()
@@ -110,7 +108,7 @@ def _present_everywhere(threads: Sequence[Thread]) -> str:
     rooms: dict[Hashable, set[str]] = {}
     for position, thread in enumerate(threads):
         room = position if thread.room is None else thread.room
-        rooms.setdefault(room, set()).update(thread.members, _speakers(thread))
+        rooms.setdefault(room, set()).update(thread.members, thread.counts)
     everywhere = set.intersection(*filter(None, rooms.values()))
     counts = count_messages(threads)
     # Someone labelled "user" is in every thread too, and is the one speaker who cannot be meant.

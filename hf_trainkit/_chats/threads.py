@@ -4,7 +4,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 from operator import itemgetter
+
+import numpy as np
+import pyarrow as pa
 
 # (seconds, speaker, text). A plain tuple, as there can be millions. A file without times gives 0.
 Message = tuple[float, str, str]
@@ -19,6 +23,8 @@ class Drop(StrEnum):
     BOT = "bot"
     TOOL = "tool call or reasoning"
     REGENERATED = "regenerated or edited away"
+    REJECTED = "rejected answer"
+    UNPAIRED = "no prompt or no response"
     EMPTY = "empty"
     HEADING = "heading"
     NO_SPEAKER = "no speaker"
@@ -31,6 +37,16 @@ class Cast(Enum):
     PEOPLE = auto()  # Nothing: someone called "Bot" in a WhatsApp group is a person.
     LABELS = auto()  # They may be roles, such as "user" and "gpt".
     TRANSCRIPT = auto()  # They may be roles; otherwise the second speaker answers.
+
+
+@dataclass
+class Packed:
+    """Messages by column, which takes a third of the memory that tuples do."""
+
+    times: np.ndarray
+    speakers: np.ndarray  # Positions in `names`.
+    names: list[str]
+    texts: pa.ChunkedArray
 
 
 @dataclass
@@ -47,6 +63,18 @@ class Thread:
     aliases: Sequence[tuple[str, str]] = ()
     # The file already holds turns, so two in a row by one speaker stay two.
     keep_turns: bool = False
+    # The speaker whose messages the file marks as outgoing.
+    owner: str | None = None
+    # In place of `messages`, for a format that puts millions of them in one file.
+    packed: Packed | None = None
+
+    @cached_property
+    def counts(self) -> Mapping[str, int]:
+        """How many messages each speaker sent, in the order in which they first spoke."""
+        if self.packed is None:
+            return Counter(map(itemgetter(1), self.messages))
+        tally = pa.array(self.packed.speakers).value_counts().to_pylist()
+        return {self.packed.names[entry["values"]]: entry["counts"] for entry in tally}
 
 
 def in_time_order(messages: list[Message]) -> list[Message]:

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, date, datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import groupby, pairwise
-from typing import NamedTuple
+
+from dateutil import parser
 
 from hf_trainkit._chats.document import Document
-from hf_trainkit._chats.options import DATE_ORDERS, option
+from hf_trainkit._chats.options import DATE_ORDERS, column_option, option
 
 DAY = 86_400
 DIRECTION_MARKS = "\u200b\u200e\u200f\u061c\u202a\u202b\u202c\u2066\u2067\u2068\u2069\ufeff"
@@ -17,10 +18,8 @@ DIRECTION_MARKS = "\u200b\u200e\u200f\u061c\u202a\u202b\u202c\u2066\u2067\u2068\
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _MONTH = rf"(?i:(?:{'|'.join(_MONTHS)})[a-z]{{0,6}})"
 _SEPARATOR = rf"[{DIRECTION_MARKS}]?[./\-年月년월]\s?"
-DATE = (
-    rf"(?P<date>\d{{1,4}}{_SEPARATOR}\d{{1,2}}{_SEPARATOR}\d{{1,4}}"
-    rf"|\d{{1,2}}\.?[ /-]{_MONTH}\.?,?[ /-]\d{{2,4}}|{_MONTH}\.? \d{{1,2}},? \d{{4}})"
-)
+NUMERIC_DATE = rf"\d{{1,4}}{_SEPARATOR}\d{{1,4}}{_SEPARATOR}\d{{1,4}}"
+DATE = rf"(?:{NUMERIC_DATE}|\d{{1,2}}\.?[ /-]{_MONTH}\.?,?[ /-]\d{{2,4}}|{_MONTH}\.? \d{{1,2}},? \d{{4}})"
 CLOCK = r"(?P<hour>\d{1,2})(?:[:.]|\sh\s)(?P<minute>\d\d)(?:[:.](?P<second>\d\d))?"
 
 # The words for parts of the day, without dots and spaces. A night runs across midnight.
@@ -41,21 +40,13 @@ _PERIOD_STARTS = {
     for word in words.split()
 }
 _NOT_A_WORD = re.compile(rf"[\s.,،_{DIRECTION_MARKS}]+")
-_WRITTEN = re.compile(
-    rf"(?:[^\W\d]+,?\s+)??{DATE}(?:(?P<before>\D{{1,20}}){CLOCK}(?:[.,]\d+)?(?P<after>[^\d+-]{{0,20}})"
-    r"(?:(?P<sign>[+-])(?P<zone_hours>\d\d?):?(?P<zone_minutes>\d\d)?)?)?\.?"
-)
-_CLOCK_ALONE = re.compile(rf"(?P<before>\D{{0,20}}){CLOCK}(?:[.,]\d+)?(?P<after>\D{{0,20}})")
+_DATE = re.compile(rf"(?<![\d:]){NUMERIC_DATE}(?![\d:])")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:[\d:.]+(?:Z|[+-]\d\d:?\d\d)?)?")
+_CLOCK_ALONE = re.compile(rf"(?P<before>\D{{0,20}}){CLOCK}(?P<after>[^\d+-]{{0,20}})")
+# Stands in for what a cell leaves out. It is a leap year, and before any chat.
+_NO_DATE = datetime(1904, 1, 1, tzinfo=UTC)
 _SPREADSHEET_DAYS = (30_000, 60_000)  # 1982 to 2064
 _SPREADSHEET_EPOCH = 25_569
-
-
-class Stamp(NamedTuple):
-    """A time whose date is not yet understood, as 01/02/03 cannot be by itself."""
-
-    date: str
-    seconds: float
-    line: int
 
 
 @lru_cache(maxsize=256)
@@ -69,12 +60,9 @@ def period_start(words: str) -> int | None:
     return None
 
 
-def seconds_of_day(match: re.Match[str]) -> int:
-    hour = int(match["hour"])
-    start = period_start(f"{match['before']} {match['after']}")
-    if start is not None and hour <= 12:
-        hour = (start + (hour - start) % 12) % 24
-    return hour * 3600 + int(match["minute"]) * 60 + int(match["second"] or 0)
+def hour_of_day(hour: int, words: str) -> int:
+    start = period_start(words)
+    return hour if start is None or hour > 12 else (start + (hour - start) % 12) % 24
 
 
 def _day_number(written: str, order: str) -> int | None:
@@ -84,6 +72,8 @@ def _day_number(written: str, order: str) -> int | None:
         order = "ymd" if len(numbers[0]) == 4 else "dmy"
     elif len(numbers[0]) > 2:
         order = "ymd"
+    elif len(numbers[1]) > 2:
+        numbers.append(numbers.pop(1))
     year, month, day = (int(numbers[order.index(field)]) for field in "ymd")
     if not (1 <= month <= 12 and 1 <= day <= 31) or len(numbers[order.index("y")]) not in (2, 4):
         return None
@@ -93,12 +83,14 @@ def _day_number(written: str, order: str) -> int | None:
     return date(year, month, 1).toordinal() + day - date(1970, 1, 2).toordinal()
 
 
-def settle_dates(stamps: Sequence[Stamp], document: Document) -> list[float | None]:
-    """Return each stamp in seconds under the one date order that fits, or None for an impossible date.
+def settle_dates(
+    written_dates: Iterable[str], document: Document, line_of: Callable[[str], int]
+) -> dict[str, int | None]:
+    """Return each date as days since 1970 under the one order that fits, or None if it is impossible.
 
     The order that makes the most dates possible wins, then the one in which time keeps its direction.
     """
-    dates = [written for written, _ in groupby(stamp.date for stamp in stamps)]
+    dates = [written for written, _ in groupby(written_dates)]
     given = document.options.date_order
     readings = {
         order: {written: _day_number(written, order) for written in set(dates)}
@@ -117,16 +109,12 @@ def settle_dates(stamps: Sequence[Stamp], document: Document) -> list[float | No
                 f"if that is wrong, pass {option('date_order', other)}."
             )
             break
-    times: list[float | None] = []
-    for stamp in stamps:
-        day = days[stamp.date]
-        if day is None and given:
-            raise document.error(
-                f"{stamp.date} is not a date in the order {given}. Leave date_order out, or pass another.",
-                f"line {stamp.line:,}",
-            )
-        times.append(None if day is None else day * DAY + stamp.seconds)
-    return times
+    if given and (wrong := next((written for written in dates if days[written] is None), None)):
+        raise document.error(
+            f"{wrong} is not a date in the order {given}. Leave date_order out, or pass another.",
+            f"line {line_of(wrong):,}",
+        )
+    return days
 
 
 def _rank(days: list[int | None]) -> tuple[int, int, int]:
@@ -170,36 +158,55 @@ def _numeric_seconds(cells: list[str]) -> list[float]:
 
 
 def _written_seconds(cells: list[tuple[int, str]], document: Document) -> list[float]:
-    def refuse(line: int, cell: str) -> Exception:
-        return document.error(
-            f"{cell!r} is not a time that can be read. Write it like 2024-01-31 18:05, or keep the rows "
-            'in file order with columns={"time": ""} (--columns time=).',
-            f"line {line:,}",
-        )
-
-    if all(clocks := [_CLOCK_ALONE.fullmatch(cell) for _, cell in cells]):
-        return _clock_seconds([seconds_of_day(clock) for clock in clocks if clock])
-    seconds: dict[int, float] = {}
-    stamps: dict[int, Stamp] = {}
-    for row, (line, cell) in enumerate(cells):
+    """dateutil reads each cell by itself, so the order of day and month is settled first, for the column."""
+    dates = [(line, found[0]) for line, cell in cells if (found := _DATE.search(cell))]
+    days = settle_dates(
+        (written for _, written in dates),
+        document,
+        lambda wrong: next(at for at, one in dates if one == wrong),
+    )
+    parsed = cache(lambda written: _parsed(written, day_first=document.options.date_order == "dmy"))
+    seconds = []
+    for line, cell in cells:
         try:
-            seconds[row] = iso_seconds(f"{cell[:8]}T{cell[8:]}" if re.fullmatch(r"\d{14}", cell) else cell)
-        except ValueError:
-            if not (match := _WRITTEN.fullmatch(cell)):
-                raise refuse(line, cell) from None
-            zone = int(match["zone_hours"] or 0) * 3600 + int(match["zone_minutes"] or 0) * 60
-            clock = seconds_of_day(match) if match["hour"] else 0
-            stamps[row] = Stamp(match["date"], clock + (zone if match["sign"] == "-" else -zone), line)
-    for row, time in zip(stamps, settle_dates(list(stamps.values()), document), strict=True):
-        if time is None:
-            raise refuse(*cells[row])
-        seconds[row] = time
-    return [seconds[row] for row in range(len(cells))]
+            if _ISO.fullmatch(cell):  # Many times quicker than dateutil.
+                seconds.append(iso_seconds(cell))
+            elif not (found := _DATE.search(cell)):
+                seconds.append(parsed(cell))
+            elif (day := days[found[0]]) is not None:
+                clock = f"{cell[: found.start()]} {cell[found.end() :]}".strip(" .,-")
+                seconds.append(day * DAY + (parsed(clock) - _NO_DATE.timestamp() if clock else 0))
+            else:
+                raise ValueError(cell)
+        except (ValueError, OverflowError):
+            raise document.error(
+                f"{cell!r} is not a time that can be read. Write it like 2024-01-31 18:05, or keep the rows "
+                f"in file order with {column_option('time', '')}.",
+                f"line {line:,}",
+            ) from None
+    if seconds and (latest := max(seconds) - _NO_DATE.timestamp()) < 367 * DAY:
+        return _running_on(seconds, DAY if latest < 2 * DAY else 366 * DAY)
+    return seconds
 
 
-def _clock_seconds(clocks: list[int]) -> list[float]:
-    """Without dates the rows' order is all there is, so a clock that goes back means the next day."""
-    seconds = [float(clock) for clock in clocks[:1]]
-    for earlier, later in pairwise(clocks):
-        seconds.append(seconds[-1] + (0 if -3600 < later - earlier < 0 else (later - earlier) % DAY))
+def _parsed(written: str, *, day_first: bool) -> float:
+    # dateutil knows neither 18.05 nor the words that other languages have for "PM".
+    if (clock := _CLOCK_ALONE.fullmatch(written)) and int(clock["hour"]) < 24:
+        hour = hour_of_day(int(clock["hour"]), f"{clock['before']} {clock['after']}")
+        written = f"{hour}:{clock['minute']}:{clock['second'] or 0}"
+    # A zone's name is never looked up, as the result would depend on the machine.
+    moment = parser.parse(
+        written,
+        default=_NO_DATE.replace(tzinfo=None),
+        dayfirst=day_first,
+        tzinfos=lambda _, offset: offset or 0,
+    )
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _running_on(times: list[float], cycle: int) -> list[float]:
+    """Without a date or a year the rows' order is all there is, so a step back means the next one."""
+    seconds = times[:1]
+    for earlier, later in pairwise(times):
+        seconds.append(seconds[-1] + (0 if -3600 < later - earlier < 0 else (later - earlier) % cycle))
     return seconds

@@ -1,16 +1,19 @@
 """`hf-trainkit chat`: talk to a trained bot."""
 
 import argparse
-import codecs
 import contextlib
 import io
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from hf_trainkit._chats.document import encoding_of
 from hf_trainkit._cli.chat_options import showable
+from hf_trainkit._log import get_logger
 
 if TYPE_CHECKING:
     from hf_trainkit._dialogue.chatbot import Chatbot
+
+logger = get_logger(__name__)
 
 _HELP = "/reset starts a new conversation. Ctrl-C stops a reply. Ctrl-D or /quit leaves."
 
@@ -44,14 +47,23 @@ def main(argv: list[str]) -> int:
         disable_progress_bar()
     bot = Chatbot.from_pretrained(options.pop("model"), **options)
     if isinstance(sys.stdin, io.TextIOWrapper):
-        # ASCII means that no locale was set, and UTF-8 reads all that it does.
-        encoding = "utf-8" if codecs.lookup(sys.stdin.encoding).name == "ascii" else None
+        encoding = None if sys.stdin.isatty() else encoding_of(_waiting_input(sys.stdin))
         sys.stdin.reconfigure(encoding=encoding, errors="replace", newline=None)
     if sys.stdin.isatty():
         _converse(bot)
     else:
         _answer_lines(bot)
     return 0
+
+
+def _waiting_input(stdin: io.TextIOWrapper) -> bytes:
+    """Look at all of a file, or at what a pipe holds so far: its writer may be waiting for a reply."""
+    buffer = cast(io.BufferedReader, stdin.buffer)
+    if not buffer.seekable():
+        return buffer.peek()
+    data = buffer.read()
+    buffer.seek(-len(data), io.SEEK_CUR)
+    return data
 
 
 def _converse(bot: "Chatbot") -> None:
@@ -88,6 +100,8 @@ def _answer_lines(bot: "Chatbot") -> None:
     """Print one line for each message, so that a script can pair them."""
     for line in sys.stdin:
         text = line.removeprefix("\ufeff").strip()
+        if "\ufffd" in text:
+            logger.warning("Some letters of %r could not be read. Send the input as UTF-8.", text[:40])
         if text in ("/quit", "/exit"):
             return
         if text == "/reset":

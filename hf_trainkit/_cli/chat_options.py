@@ -17,7 +17,12 @@ _SPEAKERS_SHOWN = 8
 
 
 def add_chat_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", nargs="+", metavar="DATA", help="chat exports: files, folders, globs or zips")
+    parser.add_argument(
+        "data",
+        nargs="+",
+        metavar="DATA",
+        help="chat exports or datasets: files, folders, globs, zips, or hub:OWNER/NAME:SPLIT",
+    )
     group = parser.add_argument_group("reading chats")
     group.add_argument(
         "--assistant",
@@ -97,11 +102,13 @@ def _account(chats: Chats, *, redacted: bool) -> list[tuple[str, str]]:
     if len(speakers) > _SPEAKERS_SHOWN:
         lines.append(("", f"and {len(speakers) - _SPEAKERS_SHOWN:,} more"))
 
-    counts = f"{len(dialogues):,}, with {counted(len(dialogues.roles), 'turn')}"
+    counts = f"{len(dialogues):,}, with {counted(dialogues.turn_count, 'turn')}"
     counts += f" from {counted(chats.speakers.total(), 'message')}"
-    if silent := sum(ASSISTANT not in dialogues.roles_of(index) for index in range(len(dialogues))):
-        counts += f"; the assistant says nothing in {silent:,}"
+    if dialogues.without_assistant:
+        counts += f"; the assistant says nothing in {dialogues.without_assistant:,}"
     lines += [("Dialogues", counts), ("Dropped", chats.describe_drops())]
+    if chats.unused:
+        lines.append(("Not used", f"the text in {', '.join(chats.unused)}"))
     if redacted:
-        lines.append(("Redacted", counted(chats.redacted_turns, "turn")))
+        lines.append(("Redacted", counted(dialogues.redacted_turns, "turn")))
     return lines

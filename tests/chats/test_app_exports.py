@@ -2,7 +2,17 @@ import pytest
 
 from hf_trainkit import ChatFormatError
 from tests.support import chats
-from tests.support.chats import SMALL_TALK, expected_turns, garbled, read, save, texts, turns, zipped
+from tests.support.chats import (
+    SMALL_TALK,
+    contents,
+    expected_turns,
+    garbled,
+    read,
+    save,
+    texts,
+    turns,
+    zipped,
+)
 
 
 def messenger_with(tmp_path, **fields):
@@ -30,7 +40,7 @@ def messenger_with(tmp_path, **fields):
 )
 def test_messenger_events_are_dropped_and_counted(tmp_path, fields, reason):
     result = read(messenger_with(tmp_path, **fields), "Sam Lee")
-    assert (result.dialogues.contents, result.drops) == (["hi"], {reason: 1})
+    assert (contents(result), result.drops) == (["hi"], {reason: 1})
 
 
 @pytest.mark.parametrize(

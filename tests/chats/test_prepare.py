@@ -54,7 +54,7 @@ def test_control_characters_never_reach_the_terminal(tmp_path, capsys, assistant
 
 def test_interrupted_write_leaves_the_old_file(tmp_path, export, monkeypatch):
     def interrupted(items, **_):
-        yield items[0]
+        yield next(iter(items))
         raise KeyboardInterrupt
 
     monkeypatch.setattr(prepare, "tqdm", interrupted)

@@ -2,7 +2,7 @@
 import pytest
 
 from hf_trainkit import ChatFormatError
-from tests.support.chats import read, save, texts, turns, zipped
+from tests.support.chats import contents, read, save, texts, turns, zipped
 
 ANDROID = "15/01/2024, 18:05 - "
 IOS = "[15/01/2024, 18:05:00] "
@@ -33,7 +33,7 @@ def chat(tmp_path):
 )
 def test_android_stand_ins_are_dropped_and_counted(chat, line, reason):
     result = read(chat(f"{ANDROID}Sam: hi\n{ANDROID}{line}\n"), "Sam")
-    assert (result.dialogues.contents, result.drops) == (["hi"], {reason: 1})
+    assert (contents(result), result.drops) == (["hi"], {reason: 1})
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_ios_mark_tells_stand_ins_from_the_same_words_typed(chat):
         f"{IOS}Sam: This message was deleted.",
     ]
     result = read(chat(IOS_OPENING + "\n".join(lines)), "Sam")
-    assert result.dialogues.contents == ["hi", "image omitted\nThis message was deleted."]
+    assert contents(result) == ["hi", "image omitted\nThis message was deleted."]
     assert result.drops == {"media": 3, "deleted": 1, "system notice": 1}
 
 

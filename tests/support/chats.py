@@ -31,11 +31,15 @@ def read(path, assistant=None, **options):
 
 def turns(path, assistant=None, **options):
     dialogues = read(path, assistant, **options).dialogues
-    return [[(turn["role"], turn["content"]) for turn in dialogues[i]] for i in range(len(dialogues))]
+    return [[(turn["role"], turn["content"]) for turn in dialogue] for dialogue in dialogues]
+
+
+def contents(chats):
+    return [turn["content"] for dialogue in chats.dialogues for turn in dialogue]
 
 
 def texts(path, assistant=None, **options):
-    return read(path, assistant, **options).dialogues.contents
+    return contents(read(path, assistant, **options))
 
 
 def expected_turns(conversation, assistant):

@@ -4,19 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hf_trainkit._chats.document import Document
+from hf_trainkit._chats.errors import ChatFormatError
 from hf_trainkit._chats.formats import (
     chatgpt,
+    claude,
     corpora,
     discord,
+    lines,
     messenger,
-    plain,
     roles,
     slack,
     table,
     telegram,
+    timed,
+    transcript,
+    unknown,
     whatsapp,
 )
-from hf_trainkit._chats.threads import Thread
+from hf_trainkit._chats.speakers import count_messages
+from hf_trainkit._chats.threads import Drop, Thread
+from hf_trainkit._errors import InputError
 
 
 @dataclass(frozen=True)
@@ -38,33 +45,36 @@ FORMATS = (
     Format(("discord",), "Discord", discord.matches, discord.read, True),
     Format(("slack",), "Slack", slack.matches, slack.read, True),
     Format(("chatgpt",), "ChatGPT", chatgpt.matches, chatgpt.read, True),
+    Format(("claude",), "Claude", claude.matches, claude.read, True),
     Format(("sharegpt",), "ShareGPT", roles.matches_sharegpt, roles.read),
     Format(("messages",), "messages", roles.matches_messages, roles.read),
     Format(("personachat",), "PersonaChat", corpora.matches_personachat, corpora.read_personachat),
     Format(("whatsapp",), "WhatsApp", whatsapp.matches, whatsapp.read, True),
     Format(("dailydialog",), "DailyDialog", corpora.matches_dailydialog, corpora.read_dailydialog),
     Format(("csv", "tsv"), "table", table.matches, table.read, is_doubtful=table.is_doubtful),
+    Format(("transcript", "text"), "timed transcript", timed.matches, timed.read),
     Format(
         ("transcript", "text"),
         "transcript",
-        plain.matches_transcript,
-        plain.read_transcript,
-        is_doubtful=plain.no_one_speaks_twice,
+        transcript.matches,
+        transcript.read,
+        is_doubtful=transcript.no_one_speaks_twice,
     ),
     Format(
         ("lines", "text"),
         "alternating lines",
-        plain.matches_lines,
-        plain.read_lines,
+        lines.matches,
+        lines.read,
         is_doubtful=lambda document: document.options.format is None,
     ),
 )
 NAMES = tuple(dict.fromkeys(name for known in FORMATS for name in known.names))
+_HEADINGS_OF_ANY_FILE = 10
 
 
 def check_name(name: str | None) -> None:
     if name is not None and name not in NAMES:
-        raise ValueError(f"format must be one of {', '.join(NAMES)}, not {name!r}.")
+        raise InputError(f"format must be one of {', '.join(NAMES)}, not {name!r}.")
 
 
 def choose(document: Document, *, named: bool) -> Format | None:
@@ -72,6 +82,8 @@ def choose(document: Document, *, named: bool) -> Format | None:
     asked = document.options.format
     candidates = [known for known in FORMATS if asked is None or asked in known.names]
     for known in candidates:
+        if "text" in known.names and asked != "transcript":
+            unknown.check_for_other_apps(document)
         if known.matches(document):
             return known
     if asked and (named or (asked in ("transcript", "lines") and document.suffix == ".txt")):
@@ -80,20 +92,27 @@ def choose(document: Document, *, named: bool) -> Format | None:
         raise table.no_header(document)
     if not named or slack.is_companion(document):
         return None
-    if document.is_json:
-        first = document.records[0] if document.records else None
-        if not first:
-            raise document.error("the JSON is empty. Export the chat again.")
-        held = f"the keys {', '.join(list(first)[:8])}" if isinstance(first, dict) else "no objects"
-        problem = f"this JSON, with {held}, is no known chat format"
-    elif document.suffix in (".json", ".jsonl"):
+    raise unknown.refusal(document)
+
+
+def read(chosen: Format, document: Document) -> list[Thread]:
+    """Read the file, unless a format that the user asked for fits too little of it."""
+    if document.options.format is None:
+        return chosen.read(document)
+    try:
+        threads = chosen.read(document)
+        headings, messages = document.drops[Drop.HEADING], count_messages(threads).total()
+        if headings > max(2 * messages, _HEADINGS_OF_ANY_FILE):
+            raise document.error(
+                f"{headings:,} lines do not fit the format {document.options.format}, and {messages:,} do. "
+                + unknown.CONVERT
+            )
+    except ChatFormatError as error:
+        fitting = next((known for known in FORMATS[:-1] if known.matches(document)), None)
+        if fitting is None or document.options.format in fitting.names:
+            raise
         raise document.error(
-            f"expected JSON, not {document.text.lstrip()[:30]!r}. Remove whatever stands before it.",
-            "line 1",
-        )
-    else:
-        problem = "this is no known chat format"
-    raise document.error(
-        f'{problem}. Write it as JSON Lines of {{"messages": [{{"role": ..., "content": ...}}]}}, '
-        f"or pass format= (--format) with one of {', '.join(NAMES)}."
-    )
+            f"this is not in the format {document.options.format}, and looks like {fitting.names[0]}. "
+            "Leave format= (--format) out."
+        ) from error
+    return threads

@@ -34,7 +34,7 @@ def _entries(document: Document) -> list[Any]:
 def matches_personachat(document: Document) -> bool:
     if document.is_json:
         return first_has(_entries(document), "personality", "utterances")
-    return bool(_PARLAI_OPENING.match(document.text))
+    return bool(_PARLAI_OPENING.match(document.head))
 
 
 def read_personachat(document: Document) -> list[Thread]:
@@ -44,6 +44,7 @@ def read_personachat(document: Document) -> list[Thread]:
     number = 0
     with document.expecting("a PersonaChat entry", lambda: f"entry {number:,}"):
         for number, entry in enumerate(_entries(document), 1):  # noqa: B007
+            document.note_unused(entry, ("personality", "utterances"))
             # Each history extends the one before, and the last candidate is the true reply.
             for last in entry["utterances"][-1:]:
                 texts = [*last["history"], last["candidates"][-1]]
@@ -69,7 +70,7 @@ def _read_parlai(document: Document) -> list[Thread]:
         if match[2] == "your":
             persona.append(match[3])
         elif match[2]:
-            document.drops[Drop.HEADING] += 1
+            document.unused["partner's persona"] = None
         else:
             texts += match[3].split("\t")[:2]
     return [alternating(texts, document, persona) for texts, persona in dialogues]
@@ -78,8 +79,12 @@ def _read_parlai(document: Document) -> list[Thread]:
 def matches_dailydialog(document: Document) -> bool:
     if document.is_json:
         records = document.records
-        return first_has(records[:1], "dialog") and isinstance(records[0]["dialog"], list)
-    filled = [line for line in document.lines[:20] if line.strip()]
+        return (
+            first_has(records[:1], "dialog")
+            and isinstance(texts := records[0]["dialog"], list)
+            and all(isinstance(text, str) for text in texts)
+        )
+    filled = [line for line in document.first_lines[:20] if line.strip()]
     return 2 * sum(_END_OF_UTTERANCE in line for line in filled) >= len(filled) > 0
 
 
@@ -90,6 +95,7 @@ def read_dailydialog(document: Document) -> list[Thread]:
         with document.expecting("a list of texts under 'dialog'", lambda: document.place_of(index)):
             for index, record in enumerate(document.records):  # noqa: B007
                 threads.append(alternating(record["dialog"], document))
+                document.note_unused(record, ("dialog",))
         return threads
     for number, line in enumerate(document.lines, 1):
         if _END_OF_UTTERANCE in line:

@@ -64,6 +64,8 @@ def _read_csv(document: Document) -> Thread:
     rows = [
         (line, dict(zip(header.names, cells, strict=True))) for line, cells in read_rows(document, header)
     ]
+    for _, row in rows:
+        document.note_unused(row, {*_COLUMNS, "authorid", "reactions"})
     times = column_seconds([(line, row["date"]) for line, row in rows], document)
     messages, names = [], {}
     for time, (_, row) in zip(times, rows, strict=True):

@@ -1,6 +1,7 @@
 """Facebook Messenger and Instagram JSON, and Messenger's download of end-to-end encrypted chats."""
 
 import re
+from difflib import SequenceMatcher
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,9 @@ from hf_trainkit._chats.threads import Drop, Message, Thread, in_time_order
 _MEDIA_KEYS = ("photos", "videos", "gifs", "audio_files", "files", "sticker", "share", "media")
 _EVENT_TYPES = ("Call", "Subscribe", "Unsubscribe", "placeholder")
 _PART = re.compile(r"message_(\d+)\.json")
+_EDITED = " (edited)"
+_EDIT_SECONDS = 15 * 60  # How long a message can be edited.
+_MESSAGES_SEARCHED = 50
 
 _EMOJI = r"[^\w\s]{1,12}"
 _REACTION = re.compile(rf"(?:(?P<who>.+) )?(?:[Ll]iked a message|[Rr]eacted {_EMOJI} to your message)\.? ?")
@@ -99,7 +103,31 @@ def read(document: Document) -> list[Thread]:
     part = _PART.fullmatch(document.path.name)
     folder = root.get("thread_path") or (document.path.parent if part else document.path)
     key = ("messenger", str(folder), str(root.get("title")))
-    return [Thread(in_time_order(messages), key=key, part=-int(part[1]) if part else 0, members=members)]
+    messages = _with_edits_applied(in_time_order(messages), document)
+    return [Thread(messages, key=key, part=-int(part[1]) if part else 0, members=members)]
+
+
+def _with_edits_applied(messages: list[Message], document: Document) -> list[Message]:
+    """Instagram lists an edit as a later message, with nothing but its wording to tie it to the first."""
+    kept: list[Message] = []
+    for message in messages:
+        time, sender, text = message
+        if not text.endswith(_EDITED):
+            kept.append(message)
+            continue
+        text = text.removesuffix(_EDITED)
+        likeness = [
+            (SequenceMatcher(None, kept[at][2][:500], text[:500]).ratio(), at)
+            for at in range(max(len(kept) - _MESSAGES_SEARCHED, 0), len(kept))
+            if kept[at][1] == sender and time - kept[at][0] <= _EDIT_SECONDS
+        ]
+        ratio, at = max(likeness, default=(0, 0))
+        if ratio >= 0.5 or (likeness and text.startswith(kept[at][2])):
+            kept[at] = (kept[at][0], sender, text)
+            document.drops[Drop.REGENERATED] += 1
+        else:
+            kept.append((time, sender, text))
+    return kept
 
 
 def _seconds(record: dict[str, Any]) -> float:

@@ -1,68 +1,134 @@
-"""Files that already hold turns: `messages` with role and content, and ShareGPT with from and value."""
+"""Records that already hold turns: `messages`, ShareGPT, and TRL's prompts, completions and preferences."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from hf_trainkit._chats.document import Document
-from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, clean_name, role_named
+from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER, clean_name, role_named
 from hf_trainkit._chats.threads import Cast, Drop, Message, Thread
 
 _TURN_LISTS = ("messages", "conversations", "conversation", "dialogue", "dialog", "turns", "chat")
-_WRAPPERS = ("data", "train", "dialogues", "conversations")
-_SPEAKER_KEYS = ("role", "from", "speaker")
-_TEXT_KEYS = ("content", "value", "text")
+_OPENINGS = (*_TURN_LISTS, "chat_messages", "utterances", "content", "prompt")
+_QUESTIONS = ("prompt", "question", "instruction", "input")
+_ANSWERS = ("chosen", "completion", "response", "answer", "output")
+_WRAPPERS = ("data", "train", "dialogues", "conversations", "examples")
+_ROLE_KEYS = ("role", "from", "speaker")
+_SPEAKER_KEYS = (*_ROLE_KEYS, "sender", "agent", "author")
+_CONTENT_KEYS = ("content", "value", "text")
+_TEXT_KEYS = (*_CONTENT_KEYS, "message", "utterance")
+_TIME_KEY = re.compile(r"(?i)time|date|created|^ts$")
 _TOOL_ROLES = {"tool", "function", "function_call", "tool_call", "tool_response", "observation", "ipython"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_TOOL_PART = re.compile("tool|function|thinking|reasoning")
 # Scraped ShareGPT dumps name the product that answered.
 _PRODUCTS = {"bing", "bard"}
+# Anthropic's preference data writes a whole dialogue as one string.
+_SPELLED_TURN = re.compile(r"\n\n(Human|Assistant):")
+_VERDICTS = {"true": True, "false": False}
+_NUMBERED_VERDICTS = {**_VERDICTS, "1": True, "0": False, "1.0": True, "0.0": False}
 
 
-def _get(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def _key(record: dict[str, Any], keys: Sequence[str]) -> str | None:
+    """Return the first of `keys` in any spelling. Arrow gives every row every key, so filled ones win."""
     for key in keys:
-        if key in record:
-            return record[key]
-    for key, value in record.items():
-        if key.strip().lower() in keys:
-            return value
-    raise KeyError(keys[0])
+        if record.get(key) is not None:
+            return key
+    return next((key for key in record if key.strip().lower() in keys), None)
 
 
-def _is_turn(value: object, speaker_keys: tuple[str, ...] = _SPEAKER_KEYS) -> bool:
-    keys = {key.strip().lower() for key in value} if isinstance(value, dict) else set()
-    return not keys.isdisjoint(speaker_keys) and not keys.isdisjoint(_TEXT_KEYS)
+def is_turn(value: Any) -> bool:
+    if (
+        not isinstance(value, dict)
+        or not (speaker := _key(value, _SPEAKER_KEYS))
+        or not _key(value, _TEXT_KEYS)
+    ):
+        return False
+    # People with times are an app's messages, which a table's reader sorts and joins.
+    is_timed = not role_named(str(value[speaker])) and any(map(_TIME_KEY.search, value))
+    return not is_timed or bool(_key(value, _ROLE_KEYS) and _key(value, _CONTENT_KEYS))
 
 
-def _turns(record: Any) -> Any:
-    return record if isinstance(record, list) else _get(record, _TURN_LISTS)
+def _as_turns(value: Any) -> Any:
+    """Undo the other ways of storing a list of turns. Anything else is returned as it is."""
+    if isinstance(value, str) and _SPELLED_TURN.match(value):
+        pieces = _SPELLED_TURN.split(value)[1:]
+        turns = [
+            {"role": role, "content": text.strip()}
+            for role, text in zip(pieces[::2], pieces[1::2], strict=True)
+        ]
+        return turns if turns[-1]["content"] else turns[:-1]
+    if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
+        return [dict(zip(value, row, strict=False)) for row in zip(*value.values(), strict=False)]
+    return value
+
+
+def holds_turns(value: Any) -> bool:
+    return isinstance(turns := _as_turns(value), list) and any(map(is_turn, turns[:20]))
+
+
+def _turns_key(record: dict[str, Any], document: Document) -> str | None:
+    if asked := document.options.columns.get("messages"):
+        return asked if asked in record else None
+    spellings = {key.strip().lower(): key for key in record}
+    keys = (spellings[key] for key in (*_OPENINGS, *_ANSWERS) if key in spellings)
+    return next((key for key in keys if holds_turns(record[key])), None)
+
+
+def _turns(record: Any, document: Document) -> Any:
+    if isinstance(record, dict) and (key := _turns_key(record, document)):
+        return _as_turns(record[key])
+    return record if holds_turns(record) and isinstance(record, list) else []
+
+
+def unwrapped(document: Document) -> list[Any]:
+    """Return the records, from under a key such as "data" if they lie there."""
+    for key in _WRAPPERS:
+        inner = document.root.get(key)
+        if inner and isinstance(inner, list) and (key != "conversations" or not holds_turns(inner)):
+            document.note_unused(document.root, (key,))
+            return inner
+    return document.records
 
 
 def _dialogues(document: Document) -> list[Any]:
-    records = document.records
-    for key in _WRAPPERS:
-        inner = document.root.get(key)
-        if inner and isinstance(inner, list) and not any(map(_is_turn, inner[:5])):
-            return inner
+    records = unwrapped(document)
+    by_id = list(document.root.values())
+    is_keyed = records is document.records and all(isinstance(one, dict | list) for one in by_id)
+    if is_keyed and not _turns(document.root, document) and any(_turns(one, document) for one in by_id[:20]):
+        return by_id
     # A bare list of turns is one dialogue. With more keys, such as an id, it is read as a table.
-    if records and all(_is_turn(record) and len(record) == 2 for record in records):
+    if records and all(
+        is_turn(record) and len(record) == 2 and _key(record, _ROLE_KEYS) for record in records
+    ):
         return [records]
     return records
 
 
 def _has_turns(document: Document, speaker_keys: tuple[str, ...]) -> bool:
-    for record in _dialogues(document)[:20]:
-        try:
-            if any(_is_turn(turn, speaker_keys) for turn in _turns(record)):
-                return True
-        except (KeyError, TypeError, AttributeError):
-            continue
-    return False
+    # Naming a table's columns says that this is one.
+    return not document.options.columns.keys() & {"prompt", "response"} and any(
+        is_turn(turn) and _key(turn, speaker_keys)
+        for record in _dialogues(document)[:20]
+        for turn in _turns(record, document)
+    )
 
 
 def matches_messages(document: Document) -> bool:
-    return _has_turns(document, ("role", "speaker"))
+    return _has_turns(document, tuple(key for key in _SPEAKER_KEYS if key != "from"))
 
 
 def matches_sharegpt(document: Document) -> bool:
     return _has_turns(document, ("from",))
+
+
+def verdicts(labels: Sequence[Any], *, numbered: bool) -> list[bool] | None:
+    """Tell which rows KTO's labels call good, or return None if these are labels of another kind."""
+    words = [str(label).strip().lower() if label is not None else "" for label in labels]
+    known = _NUMBERED_VERDICTS if numbered else _VERDICTS
+    if not any(words) or not all(word in known for word in words if word):
+        return None
+    return [known.get(word, True) for word in words]
 
 
 def read(document: Document) -> list[Thread]:
@@ -70,16 +136,27 @@ def read(document: Document) -> list[Thread]:
         raise document.error("expected JSON or JSON Lines, with a list of turns for each dialogue.", "line 1")
     threads = []
     index = 0
-    dialogues = _dialogues(document)
+    records = _dialogues(document)
+    sample = next((record for record in records if isinstance(record, dict)), {})
+    label_key = document.options.columns.get("label", _key(sample, ("kto_tag", "label")) or "label")
+    good = verdicts(
+        [record.get(label_key) if isinstance(record, dict) else None for record in records],
+        numbered=label_key != "label" or "completion" in sample or "label" in document.options.columns,
+    )
     with document.expecting(
         "a list of turns, each with a role and content", lambda: document.place_of(index)
     ):
-        for index, record in enumerate(dialogues):  # noqa: B007
-            messages = [message for turn in _turns(record) if (message := _message(turn, document))]
-            prompt = _text(record.get("system")) if isinstance(record, dict) else ""
-            if prompt.strip() and messages and role_named(messages[0][1]) != SYSTEM:
-                messages.insert(0, (0, SYSTEM, prompt))
-            threads.append(Thread(messages, Cast.LABELS, keep_turns=True))
+        for index, record in enumerate(records):
+            if good and not good[index]:
+                document.drops[Drop.REJECTED] += 1
+            elif isinstance(record, list):
+                threads.append(Thread(messages_in(record, USER, document), Cast.LABELS, keep_turns=True))
+            else:
+                messages, used = _dialogue(record, document)
+                document.note_unused(record, [*used, label_key] if good else used)
+                threads.append(Thread(messages, Cast.LABELS, keep_turns=True))
+    if not good and any(isinstance(record, dict) and record.get(label_key) in (0, 1) for record in records):
+        document.unused[label_key] = None
     labels = {speaker for thread in threads for _, speaker, _ in thread.messages}
     unknown = sorted(label for label in labels if not role_named(label))
     if unknown and ASSISTANT in map(role_named, labels) and not document.options.assistant:
@@ -89,33 +166,89 @@ def read(document: Document) -> list[Thread]:
     return threads
 
 
+def _dialogue(record: dict[str, Any], document: Document) -> tuple[list[Message], list[str | None]]:
+    """Return a record's turns, and the keys that they came from."""
+    opening_key = _turns_key(record, document) or _key(record, _TURN_LISTS)
+    if opening_key is None:
+        raise KeyError("messages")
+    answer_key = None if "messages" in document.options.columns else _key(record, _ANSWERS)
+    if opening_key == answer_key:
+        opening_key = _key(record, _QUESTIONS)
+    elif not isinstance(_as_turns(record[opening_key]), list):
+        raise ValueError(f"{opening_key!r} is not a list")
+    messages = messages_in(record[opening_key], USER, document) if opening_key else []
+    used = [opening_key, "system"]
+    unanswered = not messages or role_named(messages[-1][1]) != ASSISTANT
+    if answer_key in ("chosen", "completion") or (answer_key and unanswered):
+        answer = messages_in(record[answer_key], ASSISTANT, document)
+        # A chosen answer often repeats all that came before it.
+        if answer and (role_named(answer[0][1]) != ASSISTANT or answer[: len(messages)] == messages):
+            said = {text for _, _, text in answer}
+            used = [key for key in record if isinstance(record[key], str) and record[key] in said] + used[1:]
+            used += [opening_key] * all(text in said for _, _, text in messages)
+            messages = answer
+        else:
+            messages += answer
+        used.append(answer_key)
+    if record.get("rejected"):
+        document.drops[Drop.REJECTED] += 1
+        used.append("rejected")
+    prompt = text_of(record.get("system"), document)
+    if prompt.strip() and messages and messages[0][1:] != (SYSTEM, prompt):
+        if role_named(messages[0][1]) == SYSTEM:
+            used.remove("system")
+        else:
+            messages.insert(0, (0, SYSTEM, prompt))
+    return messages, used
+
+
+def messages_in(value: Any, role: str, document: Document) -> list[Message]:
+    """Return the messages in a list of turns, in one turn, or in a text that `role` said."""
+    turns = _as_turns(value)
+    if not isinstance(turns, list | dict):
+        turns = {"role": role, "content": turns}
+    listed = turns if isinstance(turns, list) else [turns]
+    return [message for turn in listed if (message := _message(turn, document))]
+
+
 def _message(turn: dict[str, Any], document: Document) -> Message | None:
-    label = _get(turn, _SPEAKER_KEYS)
+    if not isinstance(turn, dict):
+        raise ValueError(f"a turn is {turn!r:.40}")
+    speaker_key, text_key = _key(turn, _SPEAKER_KEYS), _key(turn, _TEXT_KEYS)
+    label = turn[speaker_key or "role"]
     if not isinstance(label, str | int) or label == "":
-        raise ValueError(f"a turn's role is {label!r}")
-    speaker = label if label in ("user", ASSISTANT) else clean_name(str(label))
+        raise ValueError(f"a turn's role is {label!r:.40}")
+    speaker = label if label in (USER, ASSISTANT) else clean_name(str(label))
     folded = str(speaker).lower()
-    calls_tool = turn.get("tool_calls") or turn.get("function_call")
-    content = turn.get("content") if calls_tool else _get(turn, _TEXT_KEYS)
-    text = "" if folded in _TOOL_ROLES else _text(content)
+    is_tool = folded in _TOOL_ROLES or turn.get("tool_calls") or turn.get("function_call")
+    content = None if is_tool and not text_key else turn[text_key or "content"]
+    text = "" if folded in _TOOL_ROLES else text_of(content, document)
     if not text or text.isspace():
-        parts = isinstance(content, list) and content
-        document.drops[
-            Drop.TOOL if calls_tool or folded in _TOOL_ROLES else Drop.MEDIA if parts else Drop.EMPTY
-        ] += 1
+        parts = content if isinstance(content, list) else ()
+        kinds = {part.get("type") or "text" for part in parts if isinstance(part, dict)} - {*_TEXT_PARTS}
+        is_tool = is_tool or any(map(_TOOL_PART.search, kinds))
+        document.drops[Drop.TOOL if is_tool else Drop.MEDIA if kinds else Drop.EMPTY] += 1
         return None
-    if turn.get("weight") == 0 and role_named(folded) == ASSISTANT:
-        document.warn('replies with "weight": 0 are taught like any other. Remove those that should not be.')
+    if len(turn) > 2:
+        document.note_unused(turn, (speaker_key, text_key))
+        if turn.get("weight") == 0 and role_named(folded) == ASSISTANT:
+            document.warn(
+                'replies with "weight": 0 are taught like any other. Remove those that should not be.'
+            )
     return 0, ASSISTANT if folded in _PRODUCTS else folded if role_named(folded) else str(speaker), text
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any, document: Document) -> str:
+    """Return the words of a turn's content, which may be a list of parts such as text and images."""
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list):
-        return "\n".join(filter(None, map(_text, content)))
+        return "\n".join(filter(None, (text_of(part, document) for part in content)))
     if isinstance(content, dict):
-        return _text(_get(content, _TEXT_KEYS)) if content.get("type", "text") in _TEXT_PARTS else ""
-    if isinstance(content, bool) or content != content:
-        raise ValueError(f"a turn's content is {content!r}")
+        if (kind := content.get("type") or "text") in _TEXT_PARTS:
+            return text_of(content[_key(content, _TEXT_KEYS) or "text"], document)
+        document.unused[str(kind)] = None
+        return ""
+    if not isinstance(content, int | float) or isinstance(content, bool) or content != content:
+        raise ValueError(f"a turn's content is {content!r:.40}")
     return str(content)

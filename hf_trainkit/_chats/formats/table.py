@@ -1,41 +1,62 @@
-"""CSV, TSV and flat JSON records: a row for each message, or a row for each prompt and its response."""
+"""CSV, TSV and flat records: a row for each message, or a row for each prompt and its response."""
 
-from functools import cache
+import json
+from collections.abc import Sequence
+from typing import Any
 
-from hf_trainkit._chats.document import Document
+from hf_trainkit._chats.document import Document, first_has
 from hf_trainkit._chats.errors import ChatFormatError
-from hf_trainkit._chats.rows import Row, column_name, find_header, read_rows
-from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER, clean_name, role_named
-from hf_trainkit._chats.threads import Cast, Drop, Message, Thread, in_time_order
-from hf_trainkit._chats.times import column_seconds
+from hf_trainkit._chats.formats import roles
+from hf_trainkit._chats.formats.table_messages import read_messages
+from hf_trainkit._chats.options import column_option
+from hf_trainkit._chats.rows import Table, column_name, find_header, read_rows
+from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER
+from hf_trainkit._chats.threads import Cast, Drop, Message, Thread
 
 # For each kind of column, groups of headers. An earlier group wins; two of one group are ambiguous.
 _HEADERS = {
     "speaker": (
         "role",
-        "speaker speakername sender sendername author authorname from who character",
+        "speaker speakername sender sendername author authorname from fromname who character",
         "name user username person participant",
         "speakerid senderid authorid userid",
     ),
     "text": (
-        "text message content utterance body messagetext msg",
+        "text message content utterance body messagetext messagebody msg",
         "line dialogue dialog sentence said value",
     ),
     "conversation": (
-        "conversationid dialogueid dialogid convid chatid threadid sessionid",
-        "conversation thread chat session dialogue dialog",
+        "conversationid dialogueid dialogid convid chatid threadid sessionid messagetreeid",
+        "conversation thread chat session dialogue dialog chatsession",
         "channel",
     ),
     "time": ("timestamp timestampms datetime createdat sentat ts", "time sent created when"),
-    "date": ("date day",),
+    "date": ("date day", "messagedate createddate datesent sentdate"),
+    "recipient": ("to recipient receiver toname recipientname",),
+    "parent": ("parentid parentmessageid",),
+    "id": ("messageid", "id"),
+    "direction": ("direction isfromme fromme outgoing isoutgoing", "type messagetype folder"),
+    "account": ("senderid speakerid authorid userid",),
+    "partner": ("contact contactname", "address phone phonenumber number handle handleid"),
+    "attachment": ("attachment attachments media",),
     "prompt": ("prompt question instruction query", "input", "context message text request", "user human"),
-    "response": ("response answer completion reply output", "assistant bot gpt"),
+    "response": ("chosen", "response answer completion reply output", "assistant bot gpt"),
+    "rejected": ("rejected",),
     "system": ("system systemprompt",),
-    "input": ("input",),
+    "input": ("input", "context"),
+    "history": ("history chathistory",),
+    "label": ("ktotag", "label"),
 }
-_MESSAGE_KINDS = ("speaker", "text", "conversation", "time", "date")
-_PAIR_KINDS = ("prompt", "response", "conversation", "system", "input")
-_HOW_TO_NAME = 'columns={"speaker": "Who", "text": "Said"} (--columns speaker=Who,text=Said)'
+_KINDS = list(_HEADERS)
+_MESSAGE_KINDS = _KINDS[: _KINDS.index("prompt")]
+_PAIR_KINDS = [*_KINDS[_KINDS.index("prompt") :], "conversation"]
+# Two candidates for any other kind matter too little to stop the read, and the first is taken.
+_MUST_BE_PLAIN = ("speaker", "text", "conversation", "time", "prompt", "response", "system")
+_MAY_BE_NESTED = ("history", "rejected", "label", "recipient", "attachment", "direction", "id", "partner")
+_HOW_TO_NAME = (
+    'columns={"speaker": "Who", "text": "Said"} (--columns speaker=Who,text=Said), '
+    "or with the kinds prompt and response"
+)
 
 Columns = dict[str, list[int]]
 
@@ -46,7 +67,7 @@ def _columns(names: list[str], document: Document) -> Columns:
     if any(name and name not in names for name in given.values()):
         return {}
 
-    def pick(kinds: tuple[str, ...]) -> Columns:
+    def pick(kinds: list[str]) -> Columns:
         taken = {names.index(name) for name in given.values() if name}
         found = {kind: [names.index(name)] for kind, name in given.items() if name and kind in kinds}
         for kind in kinds:
@@ -57,26 +78,35 @@ def _columns(names: list[str], document: Document) -> Columns:
                     found[kind] = hits
                     taken.update(hits)
                     break
-        return found if kinds[0] in found and kinds[1] in found else {}
+        has_sides = kinds[0] in found or {"direction", "partner"} <= found.keys()
+        return found if has_sides and kinds[1] in found else {}
 
     pairs = {} if given.keys() & {"speaker", "text"} else pick(_PAIR_KINDS)
     return pairs or pick(_MESSAGE_KINDS)
 
 
-def _json_keys(document: Document) -> list[str]:
-    first = document.records[:20]
-    flat = first and all(isinstance(record, dict) for record in first)
-    return list(dict.fromkeys(key for record in first for key in record)) if flat else []
+def _records(document: Document) -> list[Any]:
+    if first_has(document.root.get("messages")):
+        document.note_unused(document.root, ("messages",))
+        return document.root["messages"]
+    return roles.unwrapped(document)
+
+
+def _keys(records: list[Any]) -> list[str]:
+    flat = all(isinstance(record, dict) for record in records[:20])
+    return list(dict.fromkeys(key for one in records if isinstance(one, dict) for key in one)) if flat else []
 
 
 def matches(document: Document) -> bool:
     if document.is_json:
-        return bool(_columns([column_name(key) for key in _json_keys(document)], document))
+        return bool(_columns([column_name(key) for key in _keys(_records(document)[:20])], document))
     header = find_header(document, lambda names: bool(_columns(names, document)))
     if header is None or document.suffix in (".csv", ".tsv"):
         return header is not None
     # In a .txt, a line such as "question, answer" may just be speech.
-    below = [line for line in document.lines[header.position + 1 : header.position + 11] if line.strip()]
+    below = [
+        line for line in document.first_lines[header.position + 1 : header.position + 11] if line.strip()
+    ]
     return 2 * sum(header.delimiter in line for line in below) > len(below)
 
 
@@ -85,103 +115,120 @@ def is_doubtful(document: Document) -> bool:
 
 
 def no_header(document: Document) -> ChatFormatError:
-    top = next(line for line in document.lines if line.strip())
+    if document.is_json:
+        found = f"its records have {', '.join(_keys(_records(document)[:20])[:12]) or 'no keys'}. Say"
+    else:
+        top = next((line for line in document.first_lines if line.strip()), "")
+        found = f"the file starts with {top[:80]!r}. Add such a header, or say"
     if given := document.options.columns:
         wanted = f"the columns {', '.join(map(repr, filter(None, given.values())))} and makes a chat"
     else:
         wanted = "speaker and text, or prompt and response"
-    return document.error(
-        f"no header names {wanted}; the file starts with {top[:80]!r}. "
-        f"Add such a header, or say which columns they are: {_HOW_TO_NAME}."
-    )
+    return document.error(f"no header names {wanted}; {found} which columns they are: {_HOW_TO_NAME}.")
 
 
 def read(document: Document) -> list[Thread]:
     header = None
     if document.is_json:
-        names = [column_name(key) for key in _json_keys(document)]
+        titles = _keys(_records(document))
     else:
         header = find_header(document, lambda names: bool(_columns(names, document)))
-        names = header.names if header else []
-    candidates = _columns(names, document)
+        titles = header.titles if header else []
+    candidates = _columns([column_name(title) for title in titles], document)
     if not candidates:
         raise no_header(document)
     for kind, hits in candidates.items():
-        if len(hits) > 1 and kind != "date":
-            first, second = (names[at] for at in hits[:2])
+        if len(hits) > 1 and kind in _MUST_BE_PLAIN:
+            first, second = (titles[at] for at in hits[:2])
             raise document.error(
-                f"both {first!r} and {second!r} could be the {kind} column. Choose with "
-                f'columns={{"{kind}": "{first}"}} (--columns {kind}={first}).'
+                f"both {first!r} and {second!r} could be the {kind} column. "
+                f"Choose with {column_option(kind, first)}."
             )
-    columns = {kind: hits[0] for kind, hits in candidates.items()}
-    rows = read_rows(document, header) if header else _json_rows(document, set(columns.values()))
-    return (_read_pairs if "prompt" in columns else _read_messages)(document, rows, columns)
+    positions = {kind: hits[0] for kind, hits in candidates.items()}
+    if header:
+        rows = read_rows(document, header)
+        lines = [line for line, _ in rows]
+        columns: list[list[Any]] = [[cells[at] for _, cells in rows] for at in range(len(titles))]
+        del rows
+    else:
+        lines, columns = _record_columns(document, titles, positions)
+    table = Table(lines, titles, columns, positions)
+    threads = (_read_pairs if "prompt" in positions else read_messages)(document, table)
+    for at, title in enumerate(titles):
+        if at not in table.used:
+            document.note_unused({title or f"column {at + 1}": columns[at]}, ())
+    return threads
 
 
-def _json_rows(document: Document, used: set[int]) -> list[Row]:
-    keys = _json_keys(document)
-    rows = []
-    index = 0
-    with document.expecting("a record of plain values", lambda: document.place_of(index)):
-        for index, record in enumerate(document.records):
-            cells = [record.get(key) if at in used else None for at, key in enumerate(keys)]
-            if any(isinstance(cell, dict | list) for cell in cells):
-                raise ValueError("one is a list or an object")
-            rows.append((index + 1, ["" if cell is None else str(cell) for cell in cells]))
-    return rows
+def _record_columns(
+    document: Document, keys: list[str], positions: dict[str, int]
+) -> tuple[list[int], list[list[Any]]]:
+    records = _records(document)
+    plain = [keys[at] for kind, at in positions.items() if kind not in _MAY_BE_NESTED]
+    for index, record in enumerate(records):
+        if not isinstance(record, dict):
+            raise document.error("expected a record with keys. Mend or remove it.", document.place_of(index))
+        for key in plain:
+            if isinstance(value := record.get(key), dict | list):
+                if isinstance(value, dict) and "replies" in value:
+                    raise document.error(
+                        f"{key!r} holds a tree of rival replies, as in OpenAssistant, and no one dialogue. "
+                        "Keep one reply at each step, and write each path as a list of messages."
+                    )
+                kind = next(kind for kind, at in positions.items() if keys[at] == key)
+                optional = kind in ("conversation", "time", "parent", "system", "input")
+                fix = f"leave it out with {column_option(kind, '')}" if optional else "write it as a CSV file"
+                raise document.error(
+                    f"{key!r} holds a list or an object, where the {kind} was expected. "
+                    f"Make it plain text, or {fix}.",
+                    document.place_of(index),
+                )
+    return list(range(1, len(records) + 1)), [[record.get(key) for record in records] for key in keys]
 
 
-def _conversations(rows: list[Row], columns: dict[str, int]) -> list[str]:
-    """A conversation's id holds until the next, as people write it once and merge the cells below."""
-    current = ""
-    if "conversation" not in columns:
-        return [current] * len(rows)
-    return [current := cells[columns["conversation"]].strip() or current for _, cells in rows]
-
-
-def _read_messages(document: Document, rows: list[Row], columns: dict[str, int]) -> list[Thread]:
-    @cache
-    def name_of(cell: str) -> str:
-        name = clean_name(cell)
-        return name.lower() if role_named(name) else name
-
-    spoken = []
-    for conversation, (line, cells) in zip(_conversations(rows, columns), rows, strict=True):
-        if not cells[columns["text"]].strip():
-            document.drops[Drop.EMPTY] += 1
-        elif not name_of(cells[columns["speaker"]]):
-            if not document.drops[Drop.NO_SPEAKER]:
-                document.warn(f"rows without a speaker are dropped, the first on line {line:,}.")
-            document.drops[Drop.NO_SPEAKER] += 1
-        else:
-            spoken.append((conversation, line, cells))
-    times = column_seconds([(line, _when(cells, columns)) for _, line, cells in spoken], document)
-    threads: dict[str, list[Message]] = {}
-    for time, (conversation, _, cells) in zip(times, spoken, strict=True):
-        message = (time, name_of(cells[columns["speaker"]]), cells[columns["text"]].strip())
-        threads.setdefault(conversation, []).append(message)
-    return [Thread(in_time_order(messages), Cast.LABELS) for messages in threads.values()]
-
-
-def _when(cells: list[str], columns: dict[str, int]) -> str:
-    date, time = (cells[columns[kind]].strip() if kind in columns else "" for kind in ("date", "time"))
-    is_clock = ":" in time[:6] or ("." in time[:3] and len(time) < 9)
-    return f"{date} {time}" if date and is_clock else time or date
-
-
-def _read_pairs(document: Document, rows: list[Row], columns: dict[str, int]) -> list[Thread]:
+def _read_pairs(document: Document, table: Table) -> list[Thread]:
+    numbered = table.title("response").lower() == "completion" or "label" in document.options.columns
+    good = roles.verdicts(table.peek("label"), numbered=numbered or table.title("label") == "kto_tag")
+    if good:
+        table.take("label")
+    elif "label" in table.positions:
+        document.unused[table.title("label")] = None
+    document.drops[Drop.REJECTED] += sum(map(bool, table.take("rejected")))
     threads: dict[object, list[Message]] = {}
-    for conversation, (line, cells) in zip(_conversations(rows, columns), rows, strict=True):
-        system, prompt, extra, response = (
-            cells[columns[kind]].strip() if kind in columns else ""
-            for kind in ("system", "prompt", "input", "response")
-        )
+    texts = (table.take(kind) for kind in ("system", "prompt", "input", "response"))
+    rows = zip(table.conversations(), table.values("history"), *texts, strict=True)
+    for row, (conversation, history, system, prompt, extra, response) in enumerate(rows):
         prompt = "\n\n".join(filter(None, (prompt, extra)))
-        if not prompt or not response:
-            document.drops[Drop.EMPTY] += 1
-            continue
-        messages = threads.setdefault(conversation or line, [])
-        if system and not messages:
-            messages.append((0, SYSTEM, system))
-        messages += [(0, USER, prompt), (0, ASSISTANT, response)]
+        if good and not good[row]:
+            document.drops[Drop.REJECTED] += 1
+        elif not prompt or not response:
+            document.drops[Drop.UNPAIRED] += 1
+        else:
+            messages = threads.setdefault(conversation or row, [])
+            if system and not messages:
+                messages.append((0, SYSTEM, system))
+            # A later row of a conversation has the earlier rows as its history.
+            if history and len(messages) < 2:
+                messages += _history(history, document, f"row {table.lines[row]:,}")
+            messages += [(0, USER, prompt), (0, ASSISTANT, response)]
     return [Thread(messages, Cast.LABELS, keep_turns=True) for messages in threads.values()]
+
+
+def _history(value: Any, document: Document, place: str) -> list[Message]:
+    """Read Alpaca's earlier exchanges: [[prompt, response], ...], or a list of turns."""
+    try:
+        earlier: Sequence[Any] = json.loads(value.strip() or "[]") if isinstance(value, str) else value
+        if roles.holds_turns(earlier):
+            return roles.messages_in(earlier, USER, document)
+        if not all(isinstance(pair, list) for pair in earlier):
+            raise ValueError(earlier)
+        pairs = (zip((USER, ASSISTANT), pair, strict=True) for pair in earlier)
+        return [
+            one for pair in pairs for role, text in pair for one in roles.messages_in(text, role, document)
+        ]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise document.error(
+            'the history is not a list like [["prompt", "response"]]. Mend it, or leave it out with '
+            f"{column_option('history', '')}.",
+            place,
+        ) from error

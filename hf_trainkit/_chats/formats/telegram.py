@@ -8,7 +8,21 @@ from hf_trainkit._chats.threads import Drop, Thread, distinct_names, in_time_ord
 from hf_trainkit._chats.times import iso_seconds
 
 _SECTIONS = ("chats", "left_chats")
-_MEDIA_KEYS = ("photo", "file", "media_type", "poll", "location_information", "contact_information")
+_MEDIA_KEYS = (
+    "photo",
+    "file",
+    "media_type",
+    "poll",
+    "location_information",
+    "contact_information",
+    "rich_message",
+)
+# The keys of a rich message that hold its words, and what stands between the items of each.
+_RICH_PARTS = {
+    **dict.fromkeys(("text", "texts", "title", "caption", "credit", "source", "formula", "block"), ""),
+    **dict.fromkeys(("blocks", "items", "rows"), "\n"),
+    "cells": " | ",
+}
 
 
 def matches(document: Document) -> bool:
@@ -18,6 +32,7 @@ def matches(document: Document) -> bool:
         any(isinstance(root.get(section), dict) and "list" in root[section] for section in _SECTIONS)
         or first_has(records, "date_unixtime")
         or first_has(records, "type", "date", "text")
+        or first_has(records, "rich_message")
         or (records == [] and {"type", "id"} <= root.keys())
     )
 
@@ -45,12 +60,22 @@ def _account(record: dict[str, Any]) -> str:
     return str(record.get("from_id") or record["from"] or "Deleted Account")
 
 
+def _rich_text(node: Any, separator: str = "") -> str:
+    """Flatten a tree of paragraphs, lists and tables, whose leaves are runs of styled text."""
+    if isinstance(node, list):
+        return separator.join(filter(None, map(_rich_text, node)))
+    if not isinstance(node, dict):
+        return node if isinstance(node, str) else ""
+    parts = (_rich_text(value, _RICH_PARTS[key]) for key, value in node.items() if key in _RICH_PARTS)
+    return "\n".join(filter(None, parts))
+
+
 def _thread(document: Document, chat: dict[str, Any], names: dict[str, str], members: list[str]) -> Thread:
     messages = []
     number = 0
     with document.expecting("a Telegram message", lambda: f"chat {chat.get('name')!r}, message {number:,}"):
         for number, record in enumerate(chat["messages"], 1):  # noqa: B007
-            text = record.get("text") or ""
+            text = record.get("text") or _rich_text(record.get("rich_message"))
             if isinstance(text, list):
                 text = "".join(piece if isinstance(piece, str) else piece["text"] for piece in text)
             if record.get("type", "message") != "message":

@@ -6,191 +6,297 @@
 """
 
 import re
-from collections import Counter
-from functools import cache, lru_cache
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from itertools import chain, count
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from hf_trainkit._chats.document import Document
-from hf_trainkit._chats.formats.whatsapp_stubs import Stubs
+from hf_trainkit._chats.formats.whatsapp_stubs import LRM, Stubs
 from hf_trainkit._chats.speakers import clean_name
-from hf_trainkit._chats.threads import Drop, Message, Thread
+from hf_trainkit._chats.threads import Drop, Packed, Thread
 from hf_trainkit._chats.times import (
     CLOCK,
     DATE,
     DAY,
     DIRECTION_MARKS,
-    Stamp,
+    hour_of_day,
     period_start,
-    seconds_of_day,
     settle_dates,
 )
 from hf_trainkit._text import counted
 
-_MARKS = f"[{DIRECTION_MARKS}]*"
-_WORDS = r"[^\d\[\]:\t;]"
-_DATE_FIRST = rf"{DATE}(?P<before>{_WORDS}{{1,22}}){CLOCK}(?P<after>{_WORDS}{{0,22}}?)"
-_TIME_FIRST = rf"(?P<before>){CLOCK}(?P<after>{_WORDS}{{1,22}}){DATE}"
+_MARKS = f"[{DIRECTION_MARKS}]*+"
+_WORD = r"[^\d\[\]:\t;\n]"
+_SPACE = r"[^\S\n]"
+_MINUTE = r"(?:[01]?[0-9]|2[0-4]|[^\D0-9]{1,2})(?:[:.]|\sh\s)[^\D6-9]\d"
+_SECOND = r"(?P<second>(?:[:.]\d\d)?)"
+# Where nothing else closes the time, a name must not pass for a word such as "PM".
+_PERIOD = rf"(?:{_SPACE}?(?:[AaPp]\.?{_SPACE}?[Mm]\.?|nachm\.|vorm\.|[fe]m|[صم]))?"
+_NAME = rf"(?P<name>(?:[^\n:：]{{1,100}}+[:：](?:{_SPACE}|$)|[^\n]{{1,100}}?[:：](?:{_SPACE}|$))?)"
+
+
+def _layouts(opening: str, closing: str, period: str = f"{_WORD}{{0,22}}?") -> list[re.Pattern[str]]:
+    """Return a pattern with the date first and one with the time first. Their groups cover the header."""
+    opening = f"{_MARKS}{opening}{_MARKS}"
+    return [
+        re.compile(rf"\n{header}{_NAME}", re.MULTILINE)
+        for header in (
+            rf"(?P<date>{opening}{DATE})(?P<clock>{_WORD}{{1,22}}+{_MINUTE}){_SECOND}(?P<after>{period}{closing})",
+            rf"(?P<clock>{opening}{_MINUTE}){_SECOND}(?P<after>{_WORD}{{1,22}})(?P<date>{DATE}{closing})",
+        )
+    ]
+
+
+_ANDROID = _layouts("", rf"{_SPACE}[-–—](?:{_SPACE}|$)")
+_UNCLOSED = _layouts("", " ", _PERIOD)[0]
 _LAYOUTS = [
-    re.compile(rf"{_MARKS}{opening}{_MARKS}{stamp}{closing}(?P<rest>.*)")
-    for opening, closing in ((r"\[", r"\](?: - |:? |$)"), ("", r"\s[-–—](?:\s|$)"), ("", ": "))
-    for stamp in (_DATE_FIRST, _TIME_FIRST)
+    *_layouts(r"\[", r"\](?: - |:? |$)"),
+    *_ANDROID,
+    *_layouts("", "[:;] ", _PERIOD),  # Old versions, and the program WhatsApp Viewer.
+    _UNCLOSED,
 ]
-_OLD_LAYOUTS = _LAYOUTS[-2:]
-_MAY_BE_HEADER = re.compile(rf"{_MARKS}\[?{_MARKS}(?:\d|[A-Z][a-z]+\.? \d)")
-_NAMED = re.compile(r"(.{1,100}?)[:：](?:\s|$)(.*)")
 _HALF_A_HEADER = re.compile(rf"{_MARKS}(?:\[\d[\d./,: -]*(?:\s?[APap][Mm]?)?|{DATE},[\d: ]*)")
+_SAYS_WHATSAPP = re.compile(r"(?i)whatsapp|^_chat|end-to-end|omitted>")
+_IRC_NICK = re.compile(r"<[ @+]?[^\s<>]+> ")
 _TITLE_LINES = 5
 # Changing time zone moves a clock back by a day at most. Further back, and only briefly, is a quotation.
 _QUOTE_IS_OLDER_BY = DAY + 7200
 _LONGEST_QUOTE = 50
+_MESSAGES_PER_SLICE = 50_000
 
 
-class _Header(NamedTuple):
-    line: int  # Counted from 0.
-    style: object
-    stamp: Stamp
-    words: str
-    rest: str
-
-
-def _header(number: int, line: str) -> _Header | None:
-    if _MAY_BE_HEADER.match(line):
-        for layout, pattern in enumerate(_LAYOUTS):
-            if (match := pattern.match(line)) and int(match["hour"]) <= 24 and int(match["minute"]) < 60:
-                words = f"{match['before']} {match['after']}"
-                # In "18:05 Sam: hi" the name must not pass for a word such as "PM".
-                if (
-                    pattern in _OLD_LAYOUTS
-                    and re.search(r"\w", match["after"])
-                    and period_start(words) is None
-                ):
-                    continue
-                style = (layout, _date_style(match["date"]), "," in match["before"])
-                stamp = Stamp(match["date"], seconds_of_day(match), number + 1)
-                return _Header(number, style, stamp, words, match["rest"])
-    return None
-
-
-@lru_cache(maxsize=64)
-def _date_style(date: str) -> str:
-    return re.sub(rf"[\w\s{DIRECTION_MARKS}]", "", date)
+def _first_header(document: Document) -> re.Match[str] | None:
+    lines = [line for line in document.first_lines[:200] if line.strip()][: _TITLE_LINES + 1]
+    return next(filter(None, (layout.match(f"\n{line}") for line in lines for layout in _LAYOUTS)), None)
 
 
 def matches(document: Document) -> bool:
-    if document.is_json:
+    if document.is_json or not (first := _first_header(document)):
         return False
-    lines = [line for line in document.lines[:200] if line.strip()]
-    headers = [header for number, line in enumerate(lines) if (header := _header(number, line))]
-    if not headers or headers[0].line > _TITLE_LINES:
+    lines = [f"\n{line}" for line in document.first_lines[:200] if line.strip()]
+    headers = list(filter(None, map(first.re.match, lines)))
+    named = sum(bool(header["name"]) for header in headers)
+    says_so = bool(_SAYS_WHATSAPP.search(f"{document.path.name} {''.join(lines)}"))
+    # Other programs' logs also have a date, a time and a name. They are transcripts.
+    if 2 * sum(bool(_IRC_NICK.match(header.string, header.start("name"))) for header in headers) > named:
+        return False
+    if first.re is _UNCLOSED and not (says_so or ". " in first["date"]):
         return False
     # Under a title it takes more than one dated line, which any chat might quote.
-    named = sum(bool(_NAMED.match(header.rest)) for header in headers)
-    if headers[0].line:
-        return (
-            named > 1
-            and 2 * len(headers) > len(lines) - headers[0].line
-            and document.suffix not in (".csv", ".tsv")
-        )
-    return named > 0 or "whatsapp" in f"{document.path.name} {lines[0]}".lower() or "encrypted" in lines[0]
+    if title := lines.index(first.string):
+        return named > 1 and 2 * len(headers) > len(lines) - title and document.suffix not in (".csv", ".tsv")
+    return says_so or (named > 0 if first.re in _ANDROID else 2 * named >= len(headers))
+
+
+class _Export:
+    """The dated lines by column. Their pieces repeat, so each spelling is stored and understood once."""
+
+    def __init__(self, document: Document, layout: re.Pattern[str]) -> None:
+        # Each new spelling of a piece takes the next number.
+        numbering: dict[str, dict[str, int]] = {
+            piece: defaultdict(count().__next__) for piece in layout.groupindex
+        }
+        codes: dict[str, list[np.ndarray]] = {piece: [] for piece in numbering}
+        bodies = []
+        self.title = ""
+        # The last message of a block may go on in the next, so it waits.
+        waiting: list[str] = []
+        for block in chain(document.blocks(), [None]):
+            stride = layout.groups + 1
+            before, *parts = layout.split("\n" + block.removesuffix("\n")) if block is not None else [""]
+            if waiting:
+                waiting.append(before)
+            else:
+                self.title += before
+            if waiting and (parts or block is None):
+                bodies.append(pa.array(["".join(waiting)], pa.string()))
+            if parts:
+                for piece, group in layout.groupindex.items():
+                    numbers = map(numbering[piece].__getitem__, parts[group - 1 :: stride])
+                    codes[piece].append(np.fromiter(numbers, np.int32, len(parts) // stride))
+                bodies.append(pa.array(parts[stride - 1 : -1 : stride], pa.string()))
+                waiting = [parts[-1]]
+            if block is not None:
+                self.last_line = block.rpartition("\n")[2]
+        self.spellings = {piece: list(numbering[piece]) for piece in numbering}
+        self.codes = {piece: np.concatenate(codes.pop(piece)) for piece in numbering}
+        self.bodies = pa.chunked_array(bodies)
+
+    def each(self, piece: str, meaning: Callable[[str], Any], dtype: type = bool) -> np.ndarray:
+        """Return what one piece of the header means, for every dated line."""
+        return np.array(list(map(meaning, self.spellings[piece])), dtype)[self.codes[piece]]
+
+    def text(self, index: int) -> str:
+        header = "".join(self.spellings[piece][codes[index]] for piece, codes in self.codes.items())
+        return header + self.bodies[index].as_py()
+
+    def line_of(self, index: int) -> int:
+        breaks = pc.sum(pc.count_substring(self.bodies[:index], "\n")).as_py() or 0
+        return self.title.count("\n") + index + breaks + 1
 
 
 def read(document: Document) -> list[Thread]:
-    lines = document.lines
-    dated = [header for number, line in enumerate(lines) if (header := _header(number, line))]
-    if not dated:
+    if not (first := _first_header(document)):
         raise document.error(
             "expected a line such as '31/01/2024, 18:05 - Sam: Hello'. Export the chat from WhatsApp again.",
             "line 1",
         )
-    headers = _true_headers(dated, document)
-    document.drops[Drop.HEADING] += sum(bool(line.strip()) for line in lines[: dated[0].line])
-    _check_day_periods(dated, document)
+    export = _Export(document, first.re)
+    document.drops[Drop.HEADING] += sum(bool(line.strip()) for line in export.title.split("\n"))
+    names = list(dict.fromkeys(["", *map(_speaker, export.spellings["name"])]))
+    positions = {name: position for position, name in enumerate(names)}
+    speakers = export.each("name", lambda name: positions[_speaker(name)], np.int32)
+    _check_ending(document, export, names, is_notice=not speakers[-1])
+    _warn_of_other_layouts(document, export)
+    times = _seconds(export, document)
+    pasted = _pasted(export, times, speakers, document)
 
-    name_of = cache(clean_name)
-    entries = []
-    ends = [header.line for header, _ in headers[1:]] + [len(lines)]
-    for (header, time), end in zip(headers, ends, strict=True):
-        if named := _speaker_and_text(header.rest):
-            body = "\n".join([named[1], *lines[header.line + 1 : end]])
-            entries.append((time, name_of(named[0]), body, lines[header.line][0] in DIRECTION_MARKS))
-        else:
-            document.drops[Drop.NOTICE] += 1
-    _check_ending(document, headers[-1][0], {name for _, name, _, _ in entries})
-
-    ios = lines[dated[0].line].lstrip(DIRECTION_MARKS).startswith("[")
-    stubs = Stubs([body for _, _, body, _ in entries], document, ios=ios)
-    messages: list[Message] = []
-    for time, name, body, flagged in entries:
-        text = stubs.typed_text(body, flagged=flagged)
-        if isinstance(text, Drop):
-            document.drops[text] += 1
-        else:
-            messages.append((time, name, text))
+    # A pasted line goes back into the message above it.
+    quoted: dict[int, list[str]] = {}
+    for index in np.flatnonzero(pasted).tolist():
+        if not pasted[index - 1]:
+            lines = quoted[index - 1] = [export.bodies[index - 1].as_py()]
+        lines.append(export.text(index))
+    keep = ~pasted & (speakers > 0)
+    document.drops[Drop.NOTICE] += int((~pasted & ~keep).sum())
+    # iOS opens the line of an attachment with an invisible mark.
+    flagged = export.each(next(iter(export.codes)), lambda opening: opening[0] in DIRECTION_MARKS)
+    stubs = Stubs(export.bodies, speakers, document, ios=first.re not in _ANDROID)
+    texts = []
+    for start in range(0, len(keep), _MESSAGES_PER_SLICE):
+        rows = slice(start, start + _MESSAGES_PER_SLICE)
+        bodies = pa.concat_arrays(export.bodies[rows].chunks)
+        if longer := {
+            at - start: "\n".join(lines) for at, lines in quoted.items() if start <= at < rows.stop
+        }:
+            mask = np.isin(np.arange(len(bodies)), list(longer))
+            bodies = pc.replace_with_mask(bodies, mask, pa.array(longer.values(), pa.string()))
+        kept = keep[rows].copy()
+        typed = stubs.typed_texts(bodies.filter(kept), flagged[rows][kept], speakers[rows][kept])
+        keep[rows][kept] = typed.is_valid().to_numpy(zero_copy_only=False)
+        texts.append(typed.drop_null())
     # File order is the order of arrival. The stamps tie, and jump when the phone changes zone.
-    return [Thread(messages)]
+    return [Thread([], packed=Packed(times[keep], speakers[keep], names, pa.chunked_array(texts)))]
 
 
-def _speaker_and_text(rest: str) -> tuple[str, str] | None:
+def _speaker(written: str) -> str:
     """Android's notices have no name, but one can quote a group's title with a colon in it."""
-    match = _NAMED.match(rest)
-    if not match:
-        return None
-    name = match[1]
+    name = written.rstrip()[:-1]
     in_quotes = name.count('"') % 2 or len(re.findall("[“”„«»「」]", name)) % 2
-    return None if in_quotes and name.count(" ") > 1 else (name, match[2])
+    return "" if in_quotes and name.count(" ") > 1 else clean_name(name) or ("Unnamed" if written else "")
 
 
-def _true_headers(dated: list[_Header], document: Document) -> list[tuple[_Header, float]]:
-    """Return the headers with their times, without the lines that were pasted into a message."""
-    alike = [header for header in dated if header.style == dated[0].style]
-    times = settle_dates([header.stamp for header in alike], document)
-    if times[0] is None:
+def _seconds(export: _Export, document: Document) -> np.ndarray:
+    """Return the time of each dated line, or NaN for an impossible date."""
+    codes, written = export.codes["date"], [_found(DATE, date)[0] for date in export.spellings["date"]]
+    changes = codes[np.r_[True, codes[1:] != codes[:-1]]].tolist()
+    days = settle_dates(
+        (written[code] for code in changes if _separators(written[code]) == _separators(written[0])),
+        document,
+        lambda wrong: export.line_of(int(np.argmax(codes == written.index(wrong)))),
+    )
+    if days[written[0]] is None:
         raise document.error(
-            f"{alike[0].stamp.date} is not a date. Mend or remove the line.", f"line {alike[0].stamp.line:,}"
+            f"{written[0]} is not a date. Mend or remove the line.", f"line {export.line_of(0):,}"
         )
-    timed = [(header, time) for header, time in zip(alike, times, strict=True) if time is not None]
-    headers = timed[:1]
-    index = 1
-    while index < len(timed):
-        previous, latest = headers[-1]
-        # The first line is often a notice with a later date than the chat beneath it.
-        if timed[index][1] < latest - _QUOTE_IS_OLDER_BY and _is_speech(previous):
-            ahead = timed[index : index + _LONGEST_QUOTE + 1]
-            if quoted := next((count for count, (_, time) in enumerate(ahead) if time >= latest), 0):
-                index += quoted
-        headers.append(timed[index])
-        index += 1
-    if len(headers) < len(dated):
-        kept = {header.line for header, _ in headers}
-        first = next(header for header in dated if header.line not in kept)
-        document.warn(
-            f"{counted(len(dated) - len(headers), 'dated line')}, from line {first.stamp.line:,}, did not "
-            "fit the dates around and stayed part of the message above, as pasted text. "
-            "If several exports were joined, give them as separate files."
+    times = np.array([days.get(date) for date in written], float)[codes] * DAY
+    times += export.each("second", lambda second: int(second[1:] or 0), np.int8)
+
+    clocks, afters = export.spellings["clock"], export.spellings["after"]
+    pairs = pa.array(
+        export.codes["clock"].astype(np.int64) * len(afters) + export.codes["after"]
+    ).dictionary_encode()
+    seconds, periods = [], Counter[str]()
+    for pair in pairs.dictionary.to_pylist():
+        clock = _found(CLOCK, clocks[pair // len(afters)])
+        words = re.sub(
+            r"[\[\]:;]|\s[-–—]\s?$", "", f"{clock.string[: clock.start()]} {afters[pair % len(afters)]}"
         )
-    return headers
-
-
-def _is_speech(header: _Header) -> bool:
-    named = _speaker_and_text(header.rest)
-    return named is not None and not named[1].startswith("\u200e")
-
-
-def _check_day_periods(headers: list[_Header], document: Document) -> None:
-    words = Counter(header.words for header in headers if header.style == headers[0].style)
-    unknown = [text.strip(" ,") for text in words if period_start(text) is None and re.search(r"\w", text)]
-    if unknown and len(words) > 1:
+        seconds.append(3600 * hour_of_day(int(clock["hour"]), words) + 60 * int(clock["minute"]))
+        periods[words.strip(f" ,{DIRECTION_MARKS}")] += 1
+    unknown = [words for words in periods if period_start(words) is None and re.search(r"\w", words)]
+    if unknown and len(periods) > 1:
         document.warn(
             f"{unknown[0]!r} is not a known word for a part of the day, so dialogues may be split in the "
             "wrong places. Export again with the phone set to a 24-hour clock."
         )
+    times += np.array(seconds, np.int32)[pairs.indices.to_numpy()]
+    return times
 
 
-def _check_ending(document: Document, last: _Header, names: set[str]) -> None:
-    line = document.lines[-1]
-    half_a_name = last.line == len(document.lines) - 1 and any(name.startswith(last.rest) for name in names)
+def _found(pattern: str, piece: str) -> re.Match[str]:
+    return next(re.finditer(pattern, piece))
+
+
+def _separators(date: str) -> str:
+    return re.sub(rf"[\w\s\[\]{DIRECTION_MARKS}]", "", date)
+
+
+def _pasted(export: _Export, times: np.ndarray, speakers: np.ndarray, document: Document) -> np.ndarray:
+    """Tell which dated lines someone copied into a message, as they do not fit the lines around them."""
+
+    def unusual(piece: str, trait: Callable[[str], bool]) -> np.ndarray:
+        traits = export.each(piece, trait)
+        return traits != traits[0]
+
+    pasted = np.isnan(times) | unusual("clock", lambda clock: "," in clock)
+    respelled = unusual("date", lambda date: bool(re.search(r"\d{4}", date))) | unusual("second", bool)
+    sent = np.bincount(speakers)
+    rows = np.flatnonzero(~pasted)
+    for step in np.flatnonzero(np.diff(times[rows]) < 0).tolist():
+        above, ahead = int(rows[step]), rows[step + 1 : step + 2 + _LONGEST_QUOTE]
+        # The first line is often a notice with a later date than the chat beneath it.
+        if pasted[above] or not speakers[above]:
+            continue
+        older = ahead[np.logical_and.accumulate(times[ahead] < times[above])]
+        age = times[above] - times[older[0]]
+        if respelled[older[0]] and not respelled[above]:
+            quote = older[respelled[older]]
+        elif age > 3600 and len(older) < len(ahead):
+            # Someone who is heard nowhere else is being quoted.
+            people, here = np.unique(speakers[older], return_counts=True)
+            strangers = (sent[people] == here).all() and np.count_nonzero(sent[1:]) - len(people) > 1
+            quote = older if age > _QUOTE_IS_OLDER_BY or (strangers and people.all()) else older[:0]
+        else:
+            continue
+        pasted[quote] = not export.bodies[above].as_py().startswith(LRM)
+    if pasted.any():
+        _warn_of_pasting(document, int(pasted.sum()), export.line_of(int(pasted.argmax())))
+    return pasted
+
+
+def _warn_of_other_layouts(document: Document, export: _Export) -> None:
+    dated = pc.match_substring_regex(export.bodies, rf"\n[\[{DIRECTION_MARKS}]*\pN+[.:/-] ?\pN")
+    found = [
+        (index, body.count("\n", 0, header.start()) + 1)
+        for index, body in zip(
+            pc.indices_nonzero(dated).to_pylist(), export.bodies.filter(dated).to_pylist(), strict=True
+        )
+        for other in _LAYOUTS
+        if other is not _UNCLOSED
+        for header in other.finditer(body)
+    ]
+    if found:
+        _warn_of_pasting(document, len(found), export.line_of(found[0][0]) + found[0][1])
+
+
+def _warn_of_pasting(document: Document, lines: int, first: int) -> None:
+    document.warn(
+        f"{counted(lines, 'dated line')}, from line {first:,}, did not fit the dates around and stayed part "
+        "of the message above, as pasted text. If several exports were joined, give them as separate files."
+    )
+
+
+def _check_ending(document: Document, export: _Export, names: list[str], *, is_notice: bool) -> None:
+    line, rest = export.last_line, export.bodies[-1].as_py()
+    half_a_name = line and is_notice and any(name.startswith(rest) for name in names[1:])
     if half_a_name or _HALF_A_HEADER.fullmatch(line):
         raise document.error(
             "the file is cut off in the middle of a line. Export it again, or remove that line.",
-            f"line {len(document.lines):,}",
+            f"line {export.line_of(len(export.bodies)) - 1:,}",
         )

@@ -4,6 +4,10 @@
 import re
 from collections import Counter
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.threads import Drop
 from hf_trainkit._chats.times import DIRECTION_MARKS
@@ -12,7 +16,7 @@ LRM = "\u200e"
 
 
 def _phrases(listing: str) -> frozenset[str]:
-    return frozenset(phrase.strip() for phrase in re.split(r"[|\n]", listing) if phrase.strip())
+    return frozenset(phrase.strip().lower() for phrase in re.split(r"[|\n]", listing) if phrase.strip())
 
 
 # Android, in angle brackets.
@@ -60,89 +64,153 @@ _EDITED = _phrases("""
 """)
 _ATTACHED = _phrases("""
     dosya eklendi | файл прикреплен | ファイル添付 | 附件
+    attached | angehängt | adjunto | pièce jointe | allegato | anexado | bijgevoegd
     file attached | Datei angehängt | archivo adjunto | fichier joint | file allegato | arquivo anexado
     ficheiro anexado | bestand bijgevoegd | file terlampir | dosya ekli | файл добавлен | קובץ מצורף
     الملف مرفق
 """)
-_BRACKETED = re.compile(r"<([^<>\n]{2,60})>")
 _LAST_BRACKETS = re.compile(rf"([{DIRECTION_MARKS}]?)<([^<>\n]{{2,60}})>$")
-_ANDROID_FILE = re.compile(r"(.{1,200}\.\w{2,5}) \(([^()]{2,30})\)")
-_NUMBERED_FILE = re.compile(r"[A-Z]{3}-\d{8}-WA\d+\.\w*")
-_IOS_FILE = re.compile(r"<[^<>:：]{2,30}(?:: |： ?)([^<>]+\.\w{2,5})>")
+_FILE_AND_WORDS = re.compile(r"(.{1,200}\.\w{2,5})(?: • [^<>()]{1,30})? [(<] ?([^()<>]{2,30}?) ?[)>]")
+_NUMBERED_FILE = re.compile(r"[A-Z]{3}-\d{8}-WA\d+\.\w*|[\d-]+-[A-Z]+-[\d-]+\.\w+")
+_IOS_FILE = re.compile(r"<([^<>:：]{2,30})(?:: |： ?)([^<>]+\.\w{2,5}) ?>")
 _DOCUMENT_TITLE = re.compile(r"[^\n]*\.\w{2,5}|[^\n]* • \W*\d+[^\n•]{0,20}")
 _OTHER_MEDIA = re.compile(
     r"null|live location shared|[^\s:]{2,20} ?: https://maps\.google\.com/\?q=[-\d.,]+"
     r"|[A-ZÀ-Ý]+ ?:\n.+(?:\n[A-ZÀ-Ý]+ ?: .* \(\d+ \w+\))+"  # A poll.
 )
-_IOS_MEDIA = re.compile(r"(?:image|video|audio|sticker|GIF|document|Contact card|video note) omitted")
+_LEFT_OUT = r"omitted|weggelassen|weggelaten|omitid[oa]|ocultad[oa]|omess[oa]|omise?|absente?|отсутствует"
+_IOS_MEDIA = re.compile(
+    r"(?i)(?:media|image[nm]?|immagine|bild|afbeelding|photo|v[ií]d[eé]o(?: note)?|[aá]udio|sticker|gif"
+    rf"|do[ck]umento?|contact card|vcard|изображение|видео|аудиофайл|стикер) (?:{_LEFT_OUT})"
+)
 _IOS_MEDIA_WORD = re.compile(
     r"(?i)omit|weggela|absent|omis|omess|ocult|dahil|отсутств|<.*>|^POLL:|https://maps"
 )
+_ENCRYPTION = "end-to-end|ende-zu-ende|extremo a extremo|bout en bout|pont[ao] a pont[ao]|uçtan uca|сквозным"
 _ENCRYPTION_NOTICE = re.compile(
-    r"Messages (?:and calls|to this \w+(?: and calls)?) are .{0,20}end-to-end encrypt.*"
+    r"(?i)\W*(?:\w+ )?(?:messages|nachrichten|mensajes|mensagens|messaggi|berichten|pesan|mesajlar|сообщения)"
+    r" (?:and calls|to this|you send|und anrufe|in diesem|die du|y las? llamadas|et (?:les )?appels"
+    r"|e (?:as |le )?(?:chamadas|ligações|chiamate)|en (?:gesprekken|oproepen)|dan panggilan|ve arama"
+    rf"|и звонки).{{0,70}}(?:{_ENCRYPTION}).*"
+)
+_GROUP_EVENT = re.compile(
+    r".{1,80} (?:created (?:this |the )?group.*|(?:added|removed) .+|left|(?:was|were) (?:added|removed)"
+    r"|joined using .+|changed (?:the|this) (?:subject|group).*|now an admin)"
 )
 _MEDIA_WORD = re.compile(r"(?i)m[eéií]d[iy]|мед[иі]|媒[体體]|メディア|미디어|מדיה|وسائط|πολυμέσ")
 _REPEATS_OF_A_STUB = 3
+_WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
+# Arrow searches every message for these at once. What has none of them is typed text as it stands.
+_STOCK = "|".join(
+    rf"\Q{phrase}\E" for phrase in sorted({*_DELETED, *_NOTICES, "null", "live location shared"})
+)
+_MAY_BE_STUB = (
+    rf"(?i)^$|[{DIRECTION_MARKS}]|>(?:\n|$)|\.\S+ .*\)(?:\n|$)|: .*\(\d+ \S+\)|maps\.google|{_ENCRYPTION}"
+    rf"| (?:{_LEFT_OUT})$|^(?:{_STOCK})[.。]?$"
+)
 
 
 class Stubs:
     """Tells typed text from stand-ins, within one chat."""
 
-    def __init__(self, bodies: list[str], document: Document, *, ios: bool) -> None:
+    def __init__(
+        self, bodies: pa.ChunkedArray, speakers: np.ndarray, document: Document, *, ios: bool
+    ) -> None:
         self._document = document
         # iOS opens all its own words with an invisible mark, unless an editor has stripped them.
-        self._marked = ios and any(body.startswith(LRM) for body in bodies)
+        self._marked = ios and pc.any(pc.starts_with(bodies, LRM)).as_py()
         self._ios = ios
+        # In a group, the notice of encryption stands under the group's name, and so do later events.
+        in_group = not self._marked and speakers.max() > 2 and _ENCRYPTION_NOTICE.match(bodies[0].as_py())
+        self._group = speakers[0] if in_group else -1
         self._omitted = _OMITTED
-        bracketed = Counter(match[1] for body in bodies if (match := _BRACKETED.fullmatch(_bare(body))))
-        if not ios and bracketed and _OMITTED.isdisjoint(bracketed):
+        if not ios:
+            self._learn_media_stub(bodies.filter(pc.starts_with(bodies, "<")))
+
+    def _learn_media_stub(self, bodies: pa.ChunkedArray) -> None:
+        bracketed = Counter[str]()
+        for entry in bodies.value_counts().to_pylist():
+            if match := _LAST_BRACKETS.fullmatch(_bare(entry["values"])):
+                bracketed[match[2]] += entry["counts"]
+        if bracketed and _OMITTED.isdisjoint(map(_stock, bracketed)):
             phrase, count = bracketed.most_common(1)[0]
             words = phrase[0].isalpha() and not phrase.islower() and (" " in phrase or not phrase.isascii())
             if words and (count >= _REPEATS_OF_A_STUB or _MEDIA_WORD.search(phrase)):
-                self._omitted = frozenset([phrase])
-                document.warn(f"<{phrase}> was taken for WhatsApp's stand-in for media, and dropped.")
+                self._omitted = frozenset([_stock(phrase)])
+                self._document.warn(f"<{phrase}> was taken for WhatsApp's stand-in for media, and dropped.")
 
-    def typed_text(self, body: str, *, flagged: bool) -> str | Drop:
+    def typed_texts(self, bodies: pa.Array, flagged: np.ndarray, speakers: np.ndarray) -> pa.Array:
+        """Return what was typed of each message, or null where it is dropped."""
+        bodies = pc.utf8_trim_whitespace(bodies)
+        by_group = speakers == self._group
+        suspect = pc.match_substring_regex(bodies, _MAY_BE_STUB).to_numpy(zero_copy_only=False) | by_group
+        suspects = list(
+            zip(
+                bodies.filter(suspect).to_pylist(),
+                flagged[suspect].tolist(),
+                by_group[suspect].tolist(),
+                strict=True,
+            )
+        )
+        typed: dict[tuple[str, bool, bool], str | None] = {}
+        for key, count in Counter(suspects).items():
+            body, is_flagged, is_group = key
+            text = (
+                Drop.NOTICE
+                if is_group and _GROUP_EVENT.fullmatch(body)
+                else self._typed_text(body, flagged=is_flagged)
+            )
+            if isinstance(text, Drop):
+                self._document.drops[text] += count
+            typed[key] = None if isinstance(text, Drop) else text
+        return pc.replace_with_mask(bodies, suspect, pa.array([typed[key] for key in suspects], pa.string()))
+
+    def _typed_text(self, body: str, *, flagged: bool) -> str | Drop:
         """Return what the person typed, or why there is nothing. iOS flags the line of an attachment."""
-        body = body.strip()
-        if self._ios and (file := _IOS_FILE.search(body)):
-            self._document.attachments.add(file[1])
+        if file := _IOS_FILE.search(body):
+            self._document.attachments.add(file[2])
         if self._marked and body.startswith(LRM) and not _bare(body).startswith("@"):
             if _stock(body) in _DELETED:
                 return Drop.DELETED
             return Drop.MEDIA if flagged or _IOS_MEDIA_WORD.search(_bare(body)) else Drop.NOTICE
         if edited := body.endswith(">") and _LAST_BRACKETS.search(body):
             mark, phrase = edited.groups()
-            if phrase.rstrip(".") in _EDITED or (self._ios and mark and not _IOS_FILE.search(body)):
+            if _stock(phrase) in _EDITED or (self._ios and mark and not file):
                 body = body[: edited.start()].rstrip()
+        first, _, caption = body.partition("\n")
+        if self._is_media_line(_bare(first.translate(_WITHOUT_MARKS))):
+            return caption.strip() or Drop.MEDIA
         if self._ios and LRM in body:
             caption, _, stub = body.rpartition(LRM)
             if _IOS_MEDIA.fullmatch(stub) or _IOS_FILE.fullmatch(stub) or (flagged and len(stub) < 30):
                 caption = _bare(caption)
                 return caption if caption and not _DOCUMENT_TITLE.fullmatch(caption) else Drop.MEDIA
-        first, _, caption = body.partition("\n")
-        if self._is_media_line(_bare(first)):
-            return caption.strip() or Drop.MEDIA
         if not self._marked and (reason := self._stock_reason(body)):
             return reason
         return body if _bare(body) else Drop.EMPTY
 
     def _is_media_line(self, line: str) -> bool:
-        if line.endswith(">"):
-            return line[0] == "<" and (
-                line[1:-1] in self._omitted or bool(self._ios and _IOS_FILE.fullmatch(line))
+        if file := _IOS_FILE.search(line):
+            title = line[: file.start()].rstrip()
+            alone = file.end() == len(line) and (not title or bool(_DOCUMENT_TITLE.fullmatch(title)))
+            return alone and (
+                self._ios or _stock(file[1]) in _ATTACHED or bool(_NUMBERED_FILE.match(file[2]))
             )
-        file = line.endswith(")") and _ANDROID_FILE.fullmatch(line)
-        if file and (file[2] in _ATTACHED or _NUMBERED_FILE.fullmatch(file[1])):
+        if line.startswith("<") and line.endswith(">"):
+            phrase = _stock(line[1:-1])
+            return phrase in self._omitted or bool(_IOS_MEDIA.fullmatch(phrase))
+        file = _FILE_AND_WORDS.fullmatch(line)
+        if file and (_stock(file[2]) in _ATTACHED or _NUMBERED_FILE.fullmatch(file[1])):
             self._document.attachments.add(file[1])
             return True
         return False
 
     def _stock_reason(self, body: str) -> Drop | None:
-        stock = _stock(body)
+        # WhatsApp's sentences start with a capital, and people's often do not.
+        stock = "" if _bare(body)[:1].islower() else _stock(body)
         if stock in _DELETED:
             return Drop.DELETED
-        if stock in _NOTICES or (self._ios and _ENCRYPTION_NOTICE.fullmatch(stock)):
+        if stock in _NOTICES or _ENCRYPTION_NOTICE.fullmatch(stock):
             return Drop.NOTICE
         if _OTHER_MEDIA.fullmatch(_bare(body)) or (self._ios and _IOS_MEDIA.fullmatch(_bare(body))):
             return Drop.MEDIA
@@ -154,4 +222,4 @@ def _bare(text: str) -> str:
 
 
 def _stock(text: str) -> str:
-    return _bare(text).removesuffix(".").removesuffix("。")
+    return _bare(text).removesuffix(".").removesuffix("。").lower()
