@@ -175,8 +175,8 @@ def main():
             megabytes = sum(path.stat().st_size for path in folder.rglob("*.*")) / 1e6
             least, seconds, memory = in_new_process(measure, folder, baseline)
         print(
-            f"{write.__name__.removeprefix('write_'):<11}{megabytes:5.0f} MB  {least:6.2f} s  {seconds:8.2f} s  "
-            f"{seconds / least:5.1f}  {memory:9.0f} MB  {memory / megabytes:14.1f}",
+            f"{write.__name__.removeprefix('write_'):<11}{megabytes:5.0f} MB  {least:6.2f} s  "
+            f"{seconds:8.2f} s  {seconds / least:5.1f}  {memory:9.0f} MB  {memory / megabytes:14.1f}",
             flush=True,
         )
 

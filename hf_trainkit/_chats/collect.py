@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -112,42 +112,44 @@ def _companions(sources: list[Source], options: Options) -> Callable[[PurePosixP
     return companion
 
 
-def _readings(
-    source: Source, options: Options, companion: Callable[[PurePosixPath], Any]
-) -> Iterator[Reading]:
-    """Yield what came of a file, or of each sheet of a workbook."""
+def _readings(source: Source, options: Options, companion: Callable[[PurePosixPath], Any]) -> list[Reading]:
+    """Return what came of a file, or of each sheet of a workbook."""
     if source.read is None or (not source.named and _PAPERWORK.fullmatch(source.path.name)):
-        yield Reading(source)
-        return
+        return [Reading(source)]
     suffix = suffix_of(source.path)
+    digest = ""
     try:
         content = source.read()
-        parts: list[tuple[Source, bytes | str | list[Any]]] = [(source, content)]
+        if isinstance(content, bytes):
+            digest = hashlib.sha1(content, usedforsecurity=False).hexdigest()
         if isinstance(content, bytes) and suffix in WORKBOOK_SUFFIXES:
             sheets = workbooks.sheets_as_csv(content, source.path)
             named = source.named and len(sheets) == 1
-            parts = [(replace(source, path=path, named=named), text) for path, text in sheets.items()]
-        elif isinstance(content, bytes) and dataset_rows.is_dataset_file(content, suffix):
-            parts = [(source, dataset_rows.from_file(content, str(source.path)))]
+            return [
+                _read(
+                    replace(source, path=path, named=named),
+                    Document(path, text, options, companion),
+                    digest + path.name,
+                )
+                for path, text in sheets.items()
+            ]
+        if isinstance(content, bytes) and dataset_rows.is_dataset_file(content, suffix):
+            content = dataset_rows.from_file(content, str(source.path))
     except LimitError:
         raise
     except ChatFormatError as error:
         # An export's folder may hold any workbook that somebody once sent.
-        yield Reading(source, error=error, doubtful=suffix in WORKBOOK_SUFFIXES and not source.named)
-        return
-    for part, held in parts:
-        reading = _read(part, Document(part.path, held, options, companion))
-        if isinstance(content, bytes):
-            sheet = part.path.relative_to(source.path)
-            reading.digest = hashlib.sha1(content, usedforsecurity=False).hexdigest() + str(sheet)
-        yield reading
+        return [Reading(source, error=error, doubtful=suffix in WORKBOOK_SUFFIXES and not source.named)]
+    document = Document(source.path, content, options, companion)
+    del content  # So that the document can free it.
+    return [_read(source, document, digest)]
 
 
-def _read(source: Source, document: Document) -> Reading:
-    reading = Reading(source, drops=document.drops, warnings=document.warnings)
+def _read(source: Source, document: Document, digest: str) -> Reading:
+    reading = Reading(source, drops=document.drops, warnings=document.warnings, digest=digest)
     reading.attachments, reading.unused = document.attachments, document.unused
     try:
-        if not document.is_json and not any(map(str.strip, document.blocks())):
+        if not document.is_json and not document.head:
             raise document.error("the file is empty. Export or copy it again.")
         if _HTML.match(document.head):
             raise ChatFormatError(f"{source.path} {_ASK_FOR_JSON}")
@@ -155,8 +157,8 @@ def _read(source: Source, document: Document) -> Reading:
         if reading.format is not None:
             reading.doubtful = not source.named and reading.format.is_doubtful(document)
             reading.threads = formats.read(reading.format, document)
-    except ChatFormatError as error:
-        reading.error = error
+    except (ChatFormatError, RecursionError) as error:
+        reading.error = error if isinstance(error, ChatFormatError) else document.too_deep()
         reading.doubtful = reading.doubtful or not _was_meant_as_chat(reading, document)
     return reading
 

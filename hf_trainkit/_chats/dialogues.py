@@ -17,7 +17,7 @@ from hf_trainkit._chats.threads import Message, Packed, Thread
 if TYPE_CHECKING:
     from datasets import Dataset
 
-_MESSAGES_PER_CHUNK = 20_000
+_MESSAGES_PER_CHUNK = 10_000
 _ROLES = (USER, ASSISTANT, SYSTEM)
 
 Turns = list[dict[str, str]]
@@ -93,7 +93,8 @@ class Dialogues:
         cuts = openings[np.unique(openings // _MESSAGES_PER_CHUNK, return_index=True)[1]]
         for first, end in pairwise([*cuts.tolist(), len(opens_turn)]):
             turns = np.flatnonzero(opens_turn[first:end])
-            bursts = _grouped(pa.concat_arrays(packed.texts[first:end].chunks), turns)
+            bursts = _grouped(pa.concat_arrays(packed.texts[: end - first].chunks), turns)
+            packed.texts = packed.texts[end - first :]  # Frees each chunk as it is done with.
             dialogues = np.flatnonzero(opens_dialogue[first + turns])
             self._store(role_codes[first + turns], pc.binary_join(bursts, "\n"), dialogues)
 

@@ -27,7 +27,7 @@ _HEX_ESCAPE = re.compile(r"(?<!\\)((?:\\\\)*)\\x(?=[01][0-9A-Fa-f])")
 # What a record of the wrong shape raises when a reader takes it apart.
 _WRONG_SHAPE = (KeyError, IndexError, TypeError, AttributeError, ValueError, OverflowError)
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_BLOCK_CHARACTERS = 2**18
+_BLOCK_CHARACTERS = 2**16
 
 
 def encoding_of(data: bytes) -> str:
@@ -96,10 +96,14 @@ class Document:
         except UnicodeError as error:
             raise self._undecodable(error) from None
 
+    def release(self) -> None:
+        """Free the file's bytes, once a reader has taken all that it needs from them."""
+        self._data = b""
+
     @cached_property
     def head(self) -> str:
         """The start of the text, which is enough to tell its format."""
-        return next(self.blocks())
+        return next((block for block in self.blocks() if block.strip()), "")
 
     @cached_property
     def first_lines(self) -> list[str]:
@@ -111,6 +115,7 @@ class Document:
         for block in self.blocks():
             # Not splitlines(): U+2028 and form feeds are part of a message.
             lines[-1:] = block.split("\n")
+        self.release()
         return lines
 
     @cached_property
@@ -121,6 +126,7 @@ class Document:
     @cached_property
     def _json_text(self) -> str:
         text = "".join(self.blocks())
+        self.release()
         return _HEX_ESCAPE.sub(r"\1\\u00", text) if "\\x" in text else text
 
     @cached_property
@@ -133,10 +139,7 @@ class Document:
             except json.JSONDecodeError as error:
                 raise self._bad_json(error) from None
             except RecursionError:
-                raise self.error(
-                    "the JSON is nested past the limit of about 1,000 levels, which no chat export is.",
-                    self._line_at(start.start()),
-                ) from None
+                raise self.too_deep() from None
             except ValueError as error:
                 raise self.error(f"the JSON cannot be read: {error}", self._line_at(start.start())) from None
             values.append(value)
@@ -163,6 +166,9 @@ class Document:
 
     def error(self, problem: str, place: str | None = None) -> ChatFormatError:
         return ChatFormatError(f"{self.path}, {place}: {problem}" if place else f"{self.path}: {problem}")
+
+    def too_deep(self) -> ChatFormatError:
+        return self.error("the JSON is nested past the limit of about 300 levels, which no chat export is.")
 
     def warn(self, problem: str) -> None:
         if problem not in self.warnings:

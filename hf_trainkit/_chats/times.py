@@ -172,10 +172,10 @@ def _written_seconds(cells: list[tuple[int, str]], document: Document) -> list[f
             if _ISO.fullmatch(cell):  # Many times quicker than dateutil.
                 seconds.append(iso_seconds(cell))
             elif not (found := _DATE.search(cell)):
-                seconds.append(parsed(cell))
+                seconds.append(parsed(cell).timestamp())
             elif (day := days[found[0]]) is not None:
                 clock = f"{cell[: found.start()]} {cell[found.end() :]}".strip(" .,-")
-                seconds.append(day * DAY + (parsed(clock) - _NO_DATE.timestamp() if clock else 0))
+                seconds.append(day * DAY + (_seconds_of_day(parsed(clock)) if clock else 0))
             else:
                 raise ValueError(cell)
         except (ValueError, OverflowError):
@@ -189,7 +189,7 @@ def _written_seconds(cells: list[tuple[int, str]], document: Document) -> list[f
     return seconds
 
 
-def _parsed(written: str, *, day_first: bool) -> float:
+def _parsed(written: str, *, day_first: bool) -> datetime:
     # dateutil knows neither 18.05 nor the words that other languages have for "PM".
     if (clock := _CLOCK_ALONE.fullmatch(written)) and int(clock["hour"]) < 24:
         hour = hour_of_day(int(clock["hour"]), f"{clock['before']} {clock['after']}")
@@ -201,7 +201,11 @@ def _parsed(written: str, *, day_first: bool) -> float:
         dayfirst=day_first,
         tzinfos=lambda _, offset: offset or 0,
     )
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+def _seconds_of_day(moment: datetime) -> float:
+    return (datetime.combine(_NO_DATE, moment.timetz()) - _NO_DATE).total_seconds()
 
 
 def _running_on(times: list[float], cycle: int) -> list[float]:

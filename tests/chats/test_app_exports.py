@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from hf_trainkit import ChatFormatError
@@ -188,3 +190,66 @@ def test_chatgpt_tree_with_a_loop_is_refused(tmp_path):
     mapping = {"a": node("b", "user", "x"), "b": node("a", "assistant", "y")}
     with pytest.raises(ChatFormatError, match="conversation 1"):
         read(save(tmp_path / "c.json", [{"mapping": mapping, "current_node": "a"}]))
+
+
+@pytest.mark.parametrize(
+    ("said", "reply"),
+    [
+        (["At fife", "See you", "At five (edited)"], "At five\nSee you"),
+        (["At fife", "At five (edited)", "At five pm (edited)"], "At five pm"),
+        (["See you", "At five (edited)"], "See you\nAt five"),
+    ],
+)
+def test_instagram_edit_replaces_only_its_own_first_wording(tmp_path, said, reply):
+    conversation = [(chats.START, "Ann", "At five?"), *((chats.START, "Sam", text) for text in said)]
+    assert texts(save(tmp_path / "a.zip", zipped(chats.messenger(conversation, 9))), "Sam") == [
+        "At five?",
+        reply,
+    ]
+
+
+def test_telegram_rich_message_gives_its_words(tmp_path):
+    def plain(text):
+        return {"type": "plain", "text": text}
+
+    blocks = [
+        {
+            "type": "paragraph",
+            "text": {"type": "concat", "text": [plain("Bring "), {"text": plain("these")}]},
+        },
+        {"type": "list", "items": [{"content": "text", "text": plain("tea")}, {"text": plain("cups")}]},
+        {"type": "table", "rows": [{"cells": [{"text": plain("a")}, {"text": plain("b")}]}]},
+    ]
+    message = telegram_message("Sam", "user1", "", rich_message={"blocks": blocks})
+    assert texts(save(tmp_path / "result.json", {"messages": [message]}), "Sam") == [
+        "Bring these\ntea\ncups\na | b"
+    ]
+
+
+def test_old_telegram_escapes_are_read_and_typed_backslashes_stay(tmp_path):
+    content = json.dumps({"messages": [telegram_message("Sam", "user1", "a\\@b \\x01")]}).replace(
+        "@", r"\x01"
+    )
+    assert texts(save(tmp_path / "result.json", content), "Sam") == ["a\\\x01b \\x01"]
+
+
+def claude_message(name, parent, sender, *parts, **more):
+    return {
+        "uuid": name,
+        "parent_message_uuid": parent,
+        "sender": sender,
+        "text": "x",
+        "content": parts,
+    } | more
+
+
+def test_claude_export_gives_the_last_branch_without_tools(tmp_path):
+    messages = [
+        claude_message("1", "0", "human", {"type": "text", "text": "why?"}, attachments=[{"file_name": "a"}]),
+        claude_message("2", "1", "assistant", {"type": "text", "text": "first try"}),
+        claude_message("3", "1", "assistant", {"type": "thinking"}, {"type": "text", "text": "second try"}),
+    ]
+    files = {"conversations.json": [{"uuid": "c", "chat_messages": messages}], "users.json": [{"uuid": "u"}]}
+    result = read(save(tmp_path / "claude.zip", zipped(files)))
+    assert contents(result) == ["why?", "second try"]
+    assert (result.drops, result.unused) == ({"regenerated or edited away": 1}, ["attachments", "thinking"])

@@ -9,6 +9,7 @@ import pytest
 
 from hf_trainkit import ChatFormatError, read_chats
 from hf_trainkit._chats.redact import redact
+from hf_trainkit._errors import InputError
 from tests.support import chats
 from tests.support.chats import SMALL_TALK, START, expected_turns, read, save, turns, zipped
 
@@ -30,8 +31,8 @@ def test_dataset_has_one_column_of_turns(export, caplog):
 
 
 def test_dataset_is_whole_across_its_chunks(tmp_path):
-    dataset = read_chats(save(tmp_path / "a.txt", "".join(f"A: q{i}\nB: a{i}\n\n" for i in range(2001))))
-    assert [row["messages"][1]["content"] for row in dataset] == [f"a{i}" for i in range(2001)]
+    dataset = read_chats(save(tmp_path / "a.txt", "".join(f"A: q{i}\nB: a{i}\n\n" for i in range(6001))))
+    assert [row["messages"][1]["content"] for row in dataset] == [f"a{i}" for i in range(6001)]
 
 
 def test_cache_key_follows_the_content(export):
@@ -95,8 +96,17 @@ def test_gap_is_an_option(export, hours, dialogues):
     [{"gap_hours": 0}, {"format": "irc"}, {"date_order": "x"}, {"encoding": "x"}, {"columns": {"x": "y"}}],
 )
 def test_bad_option_is_named(export, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+    with pytest.raises(InputError, match=next(iter(options))):
         read_chats(export, assistant="Sam", **options)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"path": 5}, {"path": [{"a": 1}]}, {"assistant": 5}, {"gap_hours": "6"}]
+)
+def test_argument_of_the_wrong_type_is_an_input_error_too(export, arguments):
+    with pytest.raises(TypeError) as caught:
+        read_chats(**{"path": export} | arguments)
+    assert isinstance(caught.value, InputError)
 
 
 @pytest.mark.parametrize(

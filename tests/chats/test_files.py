@@ -8,6 +8,7 @@ import pytest
 
 from hf_trainkit import ChatFormatError
 from hf_trainkit._chats import sources
+from hf_trainkit._errors import InputError
 from tests.support import chats
 from tests.support.chats import SMALL_TALK, expected_turns, read, save, texts, turns, zipped
 
@@ -21,16 +22,52 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_encodings_and_line_ends_give_the_clean_result(tmp_path, name, newline, encoding):
     assert turns(save(tmp_path / name, SAMPLES[name].replace("\n", newline), encoding), "Sam") == EXPECTED
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_needs_no_byte_order_mark(tmp_path, name, encoding):
+    assert turns(save(tmp_path / name, SAMPLES[name], encoding), "Sam") == EXPECTED
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_guess_for_a_few_accents_is_named_and_its_advice_works(tmp_path, caplog, name):
+    path = save(tmp_path / name, SAMPLES[name], "cp1252")
+    if turns(path, "Sam") != EXPECTED:
+        assert "--encoding cp1252" in caplog.text
+    assert "was read as cp125" in caplog.text
+    assert turns(path, "Sam", encoding="cp1252") == EXPECTED
+
+
+def test_whole_file_decides_the_encoding(tmp_path):
+    content = "Ann: hello there\nSam: hello\n" * 12_000 + "Ann: Grüße, schön\n"
+    assert texts(save(tmp_path / "a.txt", content, "cp1252"))[-1] == "Grüße, schön"
+
+
+def test_byte_order_mark_outranks_the_encoding_option(tmp_path):
+    assert turns(save(tmp_path / "a.txt", WHATSAPP, "utf-16"), "Sam", encoding="cp1252") == EXPECTED
+
+
+def test_damaged_utf8_warns_and_naming_it_finds_the_line(tmp_path, caplog):
+    path = save(tmp_path / "a.txt", "A: ééé\nB: ".encode() + b"\xff ok")
+    read(path)
+    assert "Naming utf-8" in caplog.text
+    with pytest.raises(ChatFormatError, match=r"line 2: .*not utf-8"):
+        read(path, encoding="utf-8")
+
+
+def test_text_that_starts_like_an_image_file_is_text(tmp_path):
+    assert texts(save(tmp_path / "a.txt", "BMW: hi\nSam: ok\n")) == ["hi", "ok"]
 
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        ("cp1252", "¿Qué tal, señor? Voilà, schön, naïve, 5 €"),
+        ("cp1252", "Grüße, das wäre schön, für 5 €"),
         ("cp1252", "Não, a ação é amanhã"),
         ("cp1250", "Cześć, będę później, dziękuję"),
         ("cp1250", "Děkuji, přijdu ve čtvrtek"),
@@ -109,14 +146,15 @@ def test_bare_lines_in_a_folder_count_only_when_alone(tmp_path, caplog):
         ("a.json", '{"messages": [1,, 2]}', "line 1, column 17: this is not valid JSON"),
         ("a.json", "[" * 100_000, "nested past the limit"),
         ("a.txt", "A: é\nB: 😀".encode()[:-1], "line 2: the file is cut off"),
-        ("a.txt", "A: ééé\nB: ".encode() + b"\xff ok", "line 2: .*--encoding"),
         ("a.zip", zipped({"_chat.txt": WHATSAPP})[:-30], "cut off or damaged"),
         ("a.zip", zipped({}), "no chats were found"),
         ("a.zip", zipped({"inbox/a/message_1.html": "<html>", "a.txt": "x\ny"}), "choose JSON"),
         ("a.zip", zipped({"a.txt": WHATSAPP, "message_1.json": '{"partic'}), "message_1.json.*cut off"),
         ("a.html", "<!DOCTYPE html><html>", "choose JSON"),
         ("a.png", b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not a text file"),
-        ("a.xlsx", zipped({"xl/workbook.xml": "<x/>"}), "save a spreadsheet as CSV"),
+        ("a.xlsx", zipped({"xl/workbook.xml": "<x/>"}), "save the sheet as CSV"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500), "save a spreadsheet as CSV"),
+        ("a.parquet", b"PAR1 and no more", "cut off"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )
@@ -133,8 +171,19 @@ def test_wrong_format_is_an_error_about_the_file(tmp_path, format, content):
 
 
 def test_missing_path_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match="nothing"):
+    with pytest.raises(FileNotFoundError, match="nothing") as caught:
         read(tmp_path / "nothing*.txt")
+    assert isinstance(caught.value, InputError)
+
+
+def test_unreadable_file_is_an_input_error_of_its_old_type(tmp_path, monkeypatch):
+    def forbidden(path):
+        raise PermissionError(13, "Permission denied", path)
+
+    monkeypatch.setattr(sources, "_read_file", forbidden)  # Root may read anything.
+    with pytest.raises(PermissionError, match=r"a\.txt: Permission denied") as caught:
+        read(save(tmp_path / "a.txt", WHATSAPP), "Sam")
+    assert isinstance(caught.value, InputError)
 
 
 def test_zips_nested_too_deep_are_refused(tmp_path):

@@ -64,8 +64,8 @@ def test_half_labelled_text_asks_for_the_format(tmp_path):
     [
         ("a.txt", "Just one line."),
         ("a.txt", "This paragraph was wrapped by an editor at a fixed width and goes\non and on " * 4),
-        ("a.txt", "2024-01-15 10:00 <ann> hi\n2024-01-15 10:01 <sam> hello\n"),
-        ("a.txt", "2024-01-15 10:00 Ann: note: hi\n2024-01-15 10:01 Sam: hello\n"),
+        ("a.txt", "Ann\nLunch?\n\nSam Lee\nYes\n"),
+        ("a.txt", "Ann, Mon 8:15 AM\nLunch?\nYou, 5 min\nYes\n"),
         ("a.txt", "1 2 3\n4 5 6\n"),
         ("a.py", "import os\nprint(os.name)\n"),
         ("a.json", '{"name": "settings"}'),
@@ -92,6 +92,20 @@ def test_other_text_is_not_taken_for_a_chat(tmp_path, name, content):
         "time,role,text\n45306.75,user,hi\n45306.76,bot,hello\n",
         'time,role,text\n"Jan 15, 2024 6:05 PM",user,hi\n,bot,hello\n',
         "time,role,text\n2024-01-15T10:00:00-08:00,user,hi\n2024-01-15T18:01:00Z,bot,hello\n",
+        'time,role,text\n"Mon, 15 Jan 2024 23:05:00 +0500",user,hi\n15 January 2024 18:06 UTC,bot,hello\n',
+        "time,role,text\n2024. 1. 15. 오후 1:00,bot,hello\n2024. 1. 15. 오전 11:00,user,hi\n",
+        "time,role,text\n15.01.2024 23.59,user,hi\n16.01.2024 00.01,bot,hello\n",
+        "time,role,text\nDec 31 23:59,user,hi\nJan 1 00:01,bot,hello\n",
+        "time,role,text\n20240115180500,user,hi\n20240115180600,bot,hello\n",
+        "Type,Sender Name,Text\nIncoming,Ann,hi\nNotification,,Ann joined\nOutgoing,,hello\n",
+        "Type,Sender ID,Sender Name,Text\nIncoming,+15550100,,hi\nOutgoing,,,hello\n",
+        "is_from_me,handle_id,text\n0,7,hi\n1,7,hello\n",
+        "From,To,Text\nuser,Everyone,hi\nbot,Everyone,hello\n",
+        "From,To,Text\nuser,+15550100,hi\nbot,+15550199,hello\n",
+        "prompt,completion,label\nhi,hello,TRUE\nhi,no,FALSE\n",
+        "time,role,text\nMon 15/01/2024 23:05 +0500,user,hi\n15/01/2024 18:06 +0000,bot,hello\n",
+        'prompt,completion\n"[{""role"": ""user"", ""content"": ""hi""}]",hello\n',
+        '{"a": {"prompt": "hi", "response": "hello"}}',
         "chat_id,role,text\n7,user,hi\n,bot,hello\n",
         '{"prompt": "hi", "completion": "hello"}\n',
     ],
@@ -103,6 +117,24 @@ def test_ways_of_writing_a_table(tmp_path, content):
 def test_interleaved_conversations_are_separated(tmp_path):
     path = save(tmp_path / "a.csv", "conversation,speaker,text\n1,Ann,a\n2,Bob,b\n1,Sam,c\n2,Sam,d\n")
     assert turns(path) == [[("user", "a"), ("assistant", "c")], [("user", "b"), ("assistant", "d")]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "From,To,Text\nAnn,Sam,a\nBob,Sam,b\nSam,Ann,c\nSam,Bob,d\n",
+        "From,To,Direction,Text\nAnn,,in,a\nBob,,in,b\n,Ann,out,c\n,Bob,out,d\n",
+        "Name,Type,Text\nAnn,Received,a\nBob,Received,b\nAnn,Sent,c\nBob,Sent,d\n",
+    ],
+)
+def test_the_other_person_keeps_conversations_apart(tmp_path, content):
+    path = save(tmp_path / "a.csv", content)
+    assert turns(path) == [[("user", "a"), ("assistant", "c")], [("user", "b"), ("assistant", "d")]]
+
+
+def test_row_with_only_an_attachment_counts_as_media(tmp_path):
+    path = save(tmp_path / "a.csv", "role,text,attachment\nuser,,a.jpg\nuser,,\nbot,nice,\n")
+    assert read(path).drops == {"media": 1, "empty": 1}
 
 
 def test_quotes_in_unquoted_tsv_are_text(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from hf_trainkit._cli import prepare
 from hf_trainkit._cli.chat_options import add_chat_options, load_chats
 from hf_trainkit._cli.main import main
+from hf_trainkit._errors import InputError
 from tests.support import chats
 from tests.support.chats import SMALL_TALK, START, expected_turns, save, turns, zipped
 
@@ -68,6 +69,17 @@ def test_never_writes_over_its_input(export, capsys):
     assert run(export, "--assistant", "Sam", "-o", export) == 2
     assert export.read_bytes() == before
     assert "would replace it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("output", ["", "chat.zip/a.jsonl", "x" * 300])
+def test_output_that_cannot_be_written_is_an_input_error(tmp_path, export, output):
+    with pytest.raises(InputError, match="Give -o"):
+        prepare.main([str(export), "--assistant", "Sam", "-o", str(tmp_path / output)])
+
+
+def test_account_names_the_columns_that_were_not_used(tmp_path, capsys):
+    assert run(save(tmp_path / "a.csv", "prompt,response,Topic,score\nhi,hello,greetings,5\n")) == 0
+    assert "Not used   the text in Topic\n" in capsys.readouterr().out
 
 
 def test_flags_reach_the_reader(tmp_path, capsys):

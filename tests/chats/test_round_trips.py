@@ -131,8 +131,8 @@ UNTIMED = {
 @given(data=st.data())
 def test_untimed_dialogues_come_back_whole(tmp_path, name, data):
     text = lines if name.endswith(".txt") else paragraphs
-    if name == "bare.txt":  # Lines like these make a file ambiguous, which has a test of its own.
-        text = text.filter(lambda line: not re.search("[:\t;]", line))
+    if name == "bare.txt":  # Marks like these, or short lines that recur, make a file ambiguous.
+        text = text.filter(lambda line: not re.search("[:\t;]", line)).map(lambda line: f"{line}.")
     dialogue = st.lists(st.tuples(text, text), min_size=1, max_size=3).map(lambda pairs: [*sum(pairs, ())])
     dialogues = data.draw(st.lists(dialogue, min_size=1, max_size=3))
     assert turns(save(tmp_path / name, UNTIMED[name](dialogues))) == list(map(with_roles, dialogues))

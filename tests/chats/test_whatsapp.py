@@ -149,3 +149,71 @@ def test_files_sent_in_the_chat_are_not_read_as_chats(tmp_path):
         "play.txt": "Romeo: a\nJuliet: b\nRomeo: c\n",
     }
     assert texts(save(tmp_path / "chat.zip", zipped(files)), "Sam") == ["hi"]
+
+
+@pytest.mark.parametrize("header", [ANDROID, IOS, "15/01/2024 18:05:00: "])
+@pytest.mark.parametrize(
+    "stub",
+    [
+        "<media omitted>",
+        f"<{LRM}image omitted>",
+        "<Sticker omitted>",
+        "< attached: 00000007-PHOTO-2024-01-15-18-05-00.jpg >",
+        "<Anhang: 00000007-AUDIO-2024-01-15-18-05-00.opus>",
+        f"2024-01-15-PHOTO-00000008.jpg <{LRM}attached>",
+        "plan.pdf • 3 pages <attached: 00000009-plan.pdf>",
+    ],
+)
+def test_other_spellings_of_media(chat, header, stub):
+    result = read(chat(f"{header}Sam: hi\n{header}Sam: {stub}\n"), "Sam")
+    assert (contents(result), result.drops) == (["hi"], {"media": 1})
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "13. 6. 2018. 21:25:15 ",
+        "21.04.2016 - 16:10:27; ",
+        "[06/2018/13, 21:25:15] ",
+        "2016-06-27, 8:04:08 AM: ",
+    ],
+)
+def test_other_spellings_of_dates(chat, header):
+    path = chat(f"{header}Ann: hi\n{header}Sam: <Media omitted>\n{header}Sam: at 5: ok\n")
+    assert turns(path, "Sam") == [[("user", "hi"), ("assistant", "at 5: ok")]]
+
+
+@pytest.mark.parametrize("header", [ANDROID, IOS])
+@pytest.mark.parametrize(
+    "notice",
+    [
+        "Messages to this group are now secured with end-to-end encryption.",
+        "Nachrichten und Anrufe sind Ende-zu-Ende-verschlüsselt. Niemand kann sie lesen.",
+    ],
+)
+def test_notices_under_a_groups_name_are_not_speech(chat, header, notice):
+    lines = [f"Hikers: {notice}", "Hikers: Ann added you", "Ann: Bob left", "Sam: oh"]
+    result = read(chat("".join(f"{header}{line}\n" for line in lines)), "Sam")
+    assert (contents(result), result.drops) == (["Bob left", "oh"], {"system notice": 2})
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    ["[15.1.24, 09:00:00] Ann: old", "[15/01/24, 09:00:00] Ann: old", "[15/01/2024, 09:00:00] Bob: old"],
+)
+def test_line_pasted_from_the_same_day_stays_in_its_message(chat, caplog, pasted):
+    content = f"{IOS}Ann: so?\nwell?\n{IOS}Sam: this\n{pasted}\nand on\n{IOS}Ann: wow\n"
+    assert texts(chat(content), "Sam") == ["so?\nwell?", f"this\n{pasted}\nand on", "wow"]
+    assert "1 dated line, from line 4" in caplog.text
+
+
+def test_export_is_the_same_however_it_is_cut_into_blocks(chat, monkeypatch):
+    lines = [f"{ANDROID}Ann: a\n\nb", "02/01/2024, 08:00 - Bob: old", f"{ANDROID}Sam: <Media omitted>"]
+    lines += [f"{ANDROID}Sam: c", f"{ANDROID}Sam: d", f"{ANDROID}Ann added Bob"]
+    path = chat("\r\n".join(lines * 5))
+    expected = [[("user", "a\n\nb\n02/01/2024, 08:00 - Bob: old"), ("assistant", "c\nd")] * 5]
+    for size in (1, 2, 5, 40):
+        monkeypatch.setattr("hf_trainkit._chats.document._BLOCK_CHARACTERS", size)
+        monkeypatch.setattr("hf_trainkit._chats.formats.whatsapp._MESSAGES_PER_SLICE", size)
+        monkeypatch.setattr("hf_trainkit._chats.dialogues._MESSAGES_PER_CHUNK", size)
+        assert turns(path, "Sam") == expected

@@ -1,4 +1,6 @@
+# ruff: noqa: RUF001
 import io
+import os
 
 import pytest
 
@@ -46,6 +48,25 @@ def test_piped_lines_get_a_line_each_and_reset_starts_again(folder, monkeypatch,
     assert main(["chat", str(folder), "--seed", "3", "--max_new_tokens", "4", "--top_k", "20"]) == 0
     first, second, again = capsys.readouterr().out.splitlines()
     assert first == again != second
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1251"])
+@pytest.mark.parametrize("through_pipe", [False, True])
+def test_input_is_read_in_the_encoding_it_was_saved_in(
+    puppet_bot, monkeypatch, capsys, encoding, through_pipe
+):
+    typed = "Привет, как дела? Я приду завтра вечером"
+    data = f"{typed}\r\n".encode(encoding)
+    reading, writing = os.pipe()
+    os.write(writing, data)
+    os.close(writing)
+    with open(reading, encoding="utf-8") as pipe:
+        monkeypatch.setattr(
+            "sys.stdin", pipe if through_pipe else io.TextIOWrapper(io.BytesIO(data), "utf-8")
+        )
+        monkeypatch.setattr(puppet_bot[0], "reply", lambda text: text)
+        assert main(["chat", "bot"]) == 0
+    assert capsys.readouterr().out == f"{typed}\n"
 
 
 @pytest.mark.parametrize(("last", "code"), [("", 0), ("/quit\n", 0), (KeyboardInterrupt, 130)])

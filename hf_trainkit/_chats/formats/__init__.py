@@ -52,7 +52,13 @@ FORMATS = (
     Format(("whatsapp",), "WhatsApp", whatsapp.matches, whatsapp.read, True),
     Format(("dailydialog",), "DailyDialog", corpora.matches_dailydialog, corpora.read_dailydialog),
     Format(("csv", "tsv"), "table", table.matches, table.read, is_doubtful=table.is_doubtful),
-    Format(("transcript", "text"), "timed transcript", timed.matches, timed.read),
+    Format(
+        ("transcript", "text"),
+        "timed transcript",
+        timed.matches,
+        timed.read,
+        is_doubtful=lambda document: document.suffix == ".log",
+    ),
     Format(
         ("transcript", "text"),
         "transcript",

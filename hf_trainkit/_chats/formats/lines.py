@@ -1,5 +1,6 @@
 """Bare lines on which two unnamed speakers take turns."""
 
+import math
 import re
 from collections import Counter
 from itertools import groupby, pairwise
@@ -16,6 +17,7 @@ _TAGGED = re.compile(
     r"[\[<(][^\]>)]{1,40}[\]>)]|#{1,6} |[-*•] |\d+[.)] |> |\S{1,20}(?: \S{1,20})? (?:-|>|\||—) "
 )
 _SENDER = re.compile(r"\+\d[\d ()-]{7,}|[\w.+-]+@[\w.-]+|Me|You|Delivered|Seen|Read")
+_HARDLY_SPEECH = re.compile(r"^[^a-z]*$|\d\s?[AP]M\W?$")
 
 
 def matches(document: Document) -> bool:
@@ -37,7 +39,7 @@ def read(document: Document) -> list[Thread]:
     ]
     document.drops[Drop.HEADING] += sum(bool(transcript.DIVIDER.fullmatch(line)) for line in document.lines)
     lines = [line.strip() for line in transcript.sample(document)]
-    if document.is_json or 2 * sum(map(is_stamped, lines)) > max(len(lines), 4):
+    if document.is_json or 2 * sum(map(is_stamped, lines)) > max(len(lines), 2):
         held = "JSON" if document.is_json else "dates or times"
         raise document.error(
             f"this is no known chat format: the lines hold {held}, which would be learnt as speech. {CONVERT}"
@@ -56,6 +58,10 @@ def read(document: Document) -> list[Thread]:
     return [alternating(block, document) for block in blocks]
 
 
+def _is_like_a_name(line: str) -> bool:
+    return line.istitle() and line[-1].isalpha() and line.count(" ") < 3
+
+
 def _sign_of_other_text(lines: list[str], blocks: list[list[str]]) -> str | None:
     """Any text would pass for alternating lines, so look for signs that it is something else."""
     wrapped = sum(
@@ -67,14 +73,15 @@ def _sign_of_other_text(lines: list[str], blocks: list[list[str]]) -> str | None
     )
     openers = Counter(line.split()[0] for line in lines if " " in line).most_common(2)
     stamps = [line for line in lines if is_stamped(line)]
-    # For each sign: how many lines show it, and one in how many it takes.
+    prompts = [line for block in blocks[:100] for line in block[:100:2]]
+    # For each sign: how many lines show it, and one in how many it takes. One line alone is no sign,
+    # unless it can hardly be speech, and then it counts twice.
     signs = {
-        # An app puts a time on a short line of its own, where even one gives it away.
         "some lines hold a date or a time, in a layout that is not known": (
-            len(stamps)
-            + any(len(re.findall(r"[^\W\d]{3,}", line)) < 2 and line[-1] not in ".?!" for line in stamps),
+            len(stamps) + sum(map(bool, map(_HARDLY_SPEECH.search, stamps))),
             15,
         ),
+        "every other line looks like a name": (len(prompts) * all(map(_is_like_a_name, prompts)), math.inf),
         "some lines are only a phone number, an address or a sender": (
             2 * sum(bool(_SENDER.fullmatch(line)) for line in lines),
             10,

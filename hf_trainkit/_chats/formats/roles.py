@@ -1,15 +1,17 @@
 """Records that already hold turns: `messages`, ShareGPT, and TRL's prompts, completions and preferences."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from hf_trainkit._chats.document import Document
+from hf_trainkit._chats.options import column_option
 from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER, clean_name, role_named
 from hf_trainkit._chats.threads import Cast, Drop, Message, Thread
 
 _TURN_LISTS = ("messages", "conversations", "conversation", "dialogue", "dialog", "turns", "chat")
-_OPENINGS = (*_TURN_LISTS, "chat_messages", "utterances", "content", "prompt")
+_OPENINGS = (*_TURN_LISTS, "chat_messages", "utterances", "content", "prompt", "context")
 _QUESTIONS = ("prompt", "question", "instruction", "input")
 _ANSWERS = ("chosen", "completion", "response", "answer", "output")
 _WRAPPERS = ("data", "train", "dialogues", "conversations", "examples")
@@ -25,8 +27,8 @@ _TOOL_PART = re.compile("tool|function|thinking|reasoning")
 _PRODUCTS = {"bing", "bard"}
 # Anthropic's preference data writes a whole dialogue as one string.
 _SPELLED_TURN = re.compile(r"\n\n(Human|Assistant):")
-_VERDICTS = {"true": True, "false": False}
-_NUMBERED_VERDICTS = {**_VERDICTS, "1": True, "0": False, "1.0": True, "0.0": False}
+_TURNS_AS_JSON = re.compile(r'\[\s*\{\s*"(?:role|content|from)"')
+_VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 def _key(record: dict[str, Any], keys: Sequence[str]) -> str | None:
@@ -58,6 +60,11 @@ def _as_turns(value: Any) -> Any:
             for role, text in zip(pieces[::2], pieces[1::2], strict=True)
         ]
         return turns if turns[-1]["content"] else turns[:-1]
+    if isinstance(value, str) and _TURNS_AS_JSON.match(value):
+        try:
+            return json.loads(value)
+        except ValueError:
+            return value  # It is somebody's words after all.
     if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
         return [dict(zip(value, row, strict=False)) for row in zip(*value.values(), strict=False)]
     return value
@@ -122,13 +129,17 @@ def matches_sharegpt(document: Document) -> bool:
     return _has_turns(document, ("from",))
 
 
-def verdicts(labels: Sequence[Any], *, numbered: bool) -> list[bool] | None:
+def verdicts(labels: Sequence[Any], title: str, document: Document) -> list[bool] | None:
     """Tell which rows KTO's labels call good, or return None if these are labels of another kind."""
     words = [str(label).strip().lower() if label is not None else "" for label in labels]
-    known = _NUMBERED_VERDICTS if numbered else _VERDICTS
-    if not any(words) or not all(word in known for word in words if word):
+    if not any(words) or not all(word in _VERDICTS for word in words if word):
         return None
-    return [known.get(word, True) for word in words]
+    if "0" in words or not all(words):
+        document.warn(
+            f"only the rows whose {title!r} is 1 or true were kept, as in KTO. If it means something else, "
+            f"pass {column_option('label', '')}."
+        )
+    return [_VERDICTS.get(word, False) for word in words]
 
 
 def read(document: Document) -> list[Thread]:
@@ -139,10 +150,8 @@ def read(document: Document) -> list[Thread]:
     records = _dialogues(document)
     sample = next((record for record in records if isinstance(record, dict)), {})
     label_key = document.options.columns.get("label", _key(sample, ("kto_tag", "label")) or "label")
-    good = verdicts(
-        [record.get(label_key) if isinstance(record, dict) else None for record in records],
-        numbered=label_key != "label" or "completion" in sample or "label" in document.options.columns,
-    )
+    marks = [record.get(label_key) if isinstance(record, dict) else None for record in records]
+    good = verdicts(marks, label_key, document)
     with document.expecting(
         "a list of turns, each with a role and content", lambda: document.place_of(index)
     ):
@@ -155,8 +164,6 @@ def read(document: Document) -> list[Thread]:
                 messages, used = _dialogue(record, document)
                 document.note_unused(record, [*used, label_key] if good else used)
                 threads.append(Thread(messages, Cast.LABELS, keep_turns=True))
-    if not good and any(isinstance(record, dict) and record.get(label_key) in (0, 1) for record in records):
-        document.unused[label_key] = None
     labels = {speaker for thread in threads for _, speaker, _ in thread.messages}
     unknown = sorted(label for label in labels if not role_named(label))
     if unknown and ASSISTANT in map(role_named, labels) and not document.options.assistant:
@@ -204,7 +211,7 @@ def _dialogue(record: dict[str, Any], document: Document) -> tuple[list[Message]
 
 def messages_in(value: Any, role: str, document: Document) -> list[Message]:
     """Return the messages in a list of turns, in one turn, or in a text that `role` said."""
-    turns = _as_turns(value)
+    turns = _as_turns(value) if holds_turns(value) else value
     if not isinstance(turns, list | dict):
         turns = {"role": role, "content": turns}
     listed = turns if isinstance(turns, list) else [turns]

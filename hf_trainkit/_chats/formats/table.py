@@ -89,7 +89,8 @@ def _records(document: Document) -> list[Any]:
     if first_has(document.root.get("messages")):
         document.note_unused(document.root, ("messages",))
         return document.root["messages"]
-    return roles.unwrapped(document)
+    by_id = list(document.root.values())
+    return by_id if by_id and all(isinstance(one, dict) for one in by_id) else roles.unwrapped(document)
 
 
 def _keys(records: list[Any]) -> list[str]:
@@ -169,12 +170,7 @@ def _record_columns(
         if not isinstance(record, dict):
             raise document.error("expected a record with keys. Mend or remove it.", document.place_of(index))
         for key in plain:
-            if isinstance(value := record.get(key), dict | list):
-                if isinstance(value, dict) and "replies" in value:
-                    raise document.error(
-                        f"{key!r} holds a tree of rival replies, as in OpenAssistant, and no one dialogue. "
-                        "Keep one reply at each step, and write each path as a list of messages."
-                    )
+            if isinstance(record.get(key), dict | list):
                 kind = next(kind for kind, at in positions.items() if keys[at] == key)
                 optional = kind in ("conversation", "time", "parent", "system", "input")
                 fix = f"leave it out with {column_option(kind, '')}" if optional else "write it as a CSV file"
@@ -187,12 +183,8 @@ def _record_columns(
 
 
 def _read_pairs(document: Document, table: Table) -> list[Thread]:
-    numbered = table.title("response").lower() == "completion" or "label" in document.options.columns
-    good = roles.verdicts(table.peek("label"), numbered=numbered or table.title("label") == "kto_tag")
-    if good:
+    if good := roles.verdicts(table.peek("label"), table.title("label"), document):
         table.take("label")
-    elif "label" in table.positions:
-        document.unused[table.title("label")] = None
     document.drops[Drop.REJECTED] += sum(map(bool, table.take("rejected")))
     threads: dict[object, list[Message]] = {}
     texts = (table.take(kind) for kind in ("system", "prompt", "input", "response"))
@@ -210,7 +202,12 @@ def _read_pairs(document: Document, table: Table) -> list[Thread]:
             # A later row of a conversation has the earlier rows as its history.
             if history and len(messages) < 2:
                 messages += _history(history, document, f"row {table.lines[row]:,}")
-            messages += [(0, USER, prompt), (0, ASSISTANT, response)]
+            if prompt.startswith("[") and roles.holds_turns(prompt):  # Turns, written into a cell as JSON.
+                with document.expecting("turns with a role and content", lambda: f"row {table.lines[row]:,}"):  # noqa: B023
+                    messages += roles.messages_in(prompt, USER, document)
+                    messages += roles.messages_in(response, ASSISTANT, document)
+            else:
+                messages += [(0, USER, prompt), (0, ASSISTANT, response)]
     return [Thread(messages, Cast.LABELS, keep_turns=True) for messages in threads.values()]
 
 

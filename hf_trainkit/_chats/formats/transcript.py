@@ -31,8 +31,10 @@ _ASIDE = re.compile(
     r"|option|plan|summary|tl.?dr|fyi|btw|re|link|url|source|address|phone|e-?mail|price|cost|total|date|time"
     r"|place|location|subject|title|ingredients|instructions|result|error|reason|problem|solution|pros?|cons?"
     r"|first|second|third|also|question|answer|todo|hinweis|achtung|nota|remarque|attention"
-    r"|注意|备注)\.?(?: #?\w)?"
+    r"|weather|menu|recipe|deadline|agenda|score|code|password|quote|rule|fact|idea|news|directions|route"
+    r"|hours|bonus|correction|status|goal|task|spoiler|disclaimer|translation|definition|注意|备注)\.?(?: #?\w)?"
 )
+_TIMETABLE = re.compile(r"\W*\d\d?:\d\d\W+[^\W\d]{3}")
 _LINES_SAMPLED = 2000
 
 
@@ -71,7 +73,9 @@ def _has_both_roles(names: Counter[str]) -> bool:
 
 
 def are_people(names: Counter[str]) -> bool:
-    return 2 * sum(count for name, count in names.items() if _FIELD.fullmatch(name)) < names.total()
+    fields = [count for name, count in names.items() if _FIELD.fullmatch(name)]
+    is_form = names["Name"] > 1 or (len(fields) > 1 and 2 * sum(fields) > names.total())
+    return not is_form
 
 
 def no_one_speaks_twice(document: Document) -> bool:
@@ -110,7 +114,10 @@ def _check_fit(document: Document, lines: list[str], names: Counter[str]) -> Non
         )
     if document.options.format == "transcript":
         return
-    stamps = sum(is_stamped(line) and not labelled(line) for line in lines[:_LINES_SAMPLED])
+    stamps = sum(
+        is_stamped(line) and not labelled(line) and not _TIMETABLE.match(line)
+        for line in lines[:_LINES_SAMPLED]
+    )
     if len(names) > 8 and max(names.values()) == 1:
         problem = "no name comes twice"
     elif stamps > 1 and 3 * stamps >= _names(lines[:_LINES_SAMPLED]).total():
@@ -132,6 +139,9 @@ def _speakers(document: Document, lines: list[str], names: Counter[str]) -> dict
     speakers = {name: spellings[name.casefold()] for name in names}
     people = Counter({name: count for name, count in names.items() if not _ASIDE.fullmatch(name)})
     if len(people) < 2 or 2 * people.total() <= names.total():
+        # The speakers themselves have such labels, as in "Question:" and "Answer:".
+        people.update(name for name, count in names.items() if count > 1)
+    if len(people) < 2:
         return speakers
     asides = names.keys() - people.keys()
     asides |= _one_offs_within_turns(document, lines, {name: speakers[name] for name in people})

@@ -15,7 +15,7 @@ CONVERT = (
 # These serve only to name the app. Text that is none of them must still plainly fit a format.
 _APPS = {
     "a KakaoTalk export": (
-        r"\A.*(?:카카오톡 대화|KakaoTalk Chats)|^(?:저장한 날짜|Date Saved) ?: "
+        r"\A.*(?:카카오톡 대화$|KakaoTalk Chats (?:with|in) )|^(?:저장한 날짜|Date Saved) ?: "
         r"|^\[.+\] \[(?:오[전후] )?\d+:\d\d.{0,3}\] "
     ),
     "a LINE export": r"\A\[LINE\]|\AChat history (?:with|in) .+\nSaved on",
@@ -55,6 +55,11 @@ def refusal(document: Document) -> ChatFormatError:
     if not first:
         return document.error("the JSON is empty. Export the chat again.")
     fields = first if isinstance(first, dict) else {}
+    if any(isinstance(value, dict) and "replies" in value for value in [fields, *fields.values()]):
+        return document.error(
+            "'replies' holds a tree of rival replies, as in OpenAssistant, and no one dialogue. "
+            "Keep one reply at each step, and write each path as a list of messages."
+        )
     held = f"the keys {', '.join(list(fields)[:8])}" if fields else "no objects"
     fix = 'Write it as JSON Lines of {"messages": [{"role": ..., "content": ...}]}'
     if key := next((key for key, value in fields.items() if roles.holds_turns(value)), None):

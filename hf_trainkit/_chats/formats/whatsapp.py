@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.formats.whatsapp_stubs import LRM, Stubs
-from hf_trainkit._chats.speakers import clean_name
+from hf_trainkit._chats.speakers import clean_name, role_named
 from hf_trainkit._chats.threads import Drop, Packed, Thread
 from hf_trainkit._chats.times import (
     CLOCK,
@@ -34,22 +34,24 @@ _MARKS = f"[{DIRECTION_MARKS}]*+"
 _WORD = r"[^\d\[\]:\t;\n]"
 _SPACE = r"[^\S\n]"
 _MINUTE = r"(?:[01]?[0-9]|2[0-4]|[^\D0-9]{1,2})(?:[:.]|\sh\s)[^\D6-9]\d"
-_SECOND = r"(?P<second>(?:[:.]\d\d)?)"
+# These patterns take most of a read's time. They try the commonest spelling first, and write an optional
+# part as "x|", which Python matches twice as fast as "(?:x)?".
+_PLAIN_DATE = r"[0-9]{1,4}+[./-][0-9]{1,2}+[./-][0-9]{1,4}+"
+_SECOND = r"(?P<second>[:.]\d\d|)"
+_NAME = rf"(?P<name>[^\n:：]{{1,100}}+: |[^\n]{{1,100}}?[:：](?:{_SPACE}|$)|)"
 # Where nothing else closes the time, a name must not pass for a word such as "PM".
-_PERIOD = rf"(?:{_SPACE}?(?:[AaPp]\.?{_SPACE}?[Mm]\.?|nachm\.|vorm\.|[fe]m|[صم]))?"
-_NAME = rf"(?P<name>(?:[^\n:：]{{1,100}}+[:：](?:{_SPACE}|$)|[^\n]{{1,100}}?[:：](?:{_SPACE}|$))?)"
+_PERIOD = rf"(?:{_SPACE}?(?:[AaPp]\.?{_SPACE}?[Mm]\.?|nachm\.|vorm\.|[fe]m|[صم])|)"
 
 
 def _layouts(opening: str, closing: str, period: str = f"{_WORD}{{0,22}}?") -> list[re.Pattern[str]]:
     """Return a pattern with the date first and one with the time first. Their groups cover the header."""
-    opening = f"{_MARKS}{opening}{_MARKS}"
-    return [
-        re.compile(rf"\n{header}{_NAME}", re.MULTILINE)
-        for header in (
-            rf"(?P<date>{opening}{DATE})(?P<clock>{_WORD}{{1,22}}+{_MINUTE}){_SECOND}(?P<after>{period}{closing})",
-            rf"(?P<clock>{opening}{_MINUTE}){_SECOND}(?P<after>{_WORD}{{1,22}})(?P<date>{DATE}{closing})",
-        )
-    ]
+    marked = f"{_MARKS}{opening}{_MARKS}"
+    date_first = (
+        rf"(?P<date>{opening}{_PLAIN_DATE}|{marked}{DATE})(?P<clock>{_WORD}{{1,22}}+{_MINUTE}){_SECOND}"
+        rf"(?P<after>{period}{closing})"
+    )
+    time_first = rf"(?P<clock>{marked}{_MINUTE}){_SECOND}(?P<after>{_WORD}{{1,22}})(?P<date>{DATE}{closing})"
+    return [re.compile(rf"\n{header}{_NAME}", re.MULTILINE) for header in (date_first, time_first)]
 
 
 _ANDROID = _layouts("", rf"{_SPACE}[-–—](?:{_SPACE}|$)")
@@ -61,13 +63,15 @@ _LAYOUTS = [
     _UNCLOSED,
 ]
 _HALF_A_HEADER = re.compile(rf"{_MARKS}(?:\[\d[\d./,: -]*(?:\s?[APap][Mm]?)?|{DATE},[\d: ]*)")
+_MAY_HOLD_A_HEADER = r"\n[^\n ]{0,6}[0-9٠-٩۰-۹][.:/-]"
 _SAYS_WHATSAPP = re.compile(r"(?i)whatsapp|^_chat|end-to-end|omitted>")
 _IRC_NICK = re.compile(r"<[ @+]?[^\s<>]+> ")
 _TITLE_LINES = 5
+_LINES_PER_MESSAGE = 50
 # Changing time zone moves a clock back by a day at most. Further back, and only briefly, is a quotation.
 _QUOTE_IS_OLDER_BY = DAY + 7200
 _LONGEST_QUOTE = 50
-_MESSAGES_PER_SLICE = 50_000
+_MESSAGES_PER_SLICE = 10_000
 
 
 def _first_header(document: Document) -> re.Match[str] | None:
@@ -86,6 +90,12 @@ def matches(document: Document) -> bool:
     if 2 * sum(bool(_IRC_NICK.match(header.string, header.start("name"))) for header in headers) > named:
         return False
     if first.re is _UNCLOSED and not (says_so or ". " in first["date"]):
+        return False
+    if (
+        not says_so
+        and len(roles := {role_named(_speaker(one["name"])) for one in headers}) > 1
+        and all(roles)
+    ):
         return False
     # Under a title it takes more than one dated line, which any chat might quote.
     if title := lines.index(first.string):
@@ -147,6 +157,13 @@ def read(document: Document) -> list[Thread]:
             "line 1",
         )
     export = _Export(document, first.re)
+    document.release()
+    dated = len(export.bodies)
+    if document.options.format and (total := export.line_of(dated) - 1) > _LINES_PER_MESSAGE * dated:
+        raise document.error(
+            f"only {dated:,} of its {total:,} lines start like '31/01/2024, 18:05 - Sam: Hello'. If the "
+            "messages really are this long, leave format= (--format) out."
+        )
     document.drops[Drop.HEADING] += sum(bool(line.strip()) for line in export.title.split("\n"))
     names = list(dict.fromkeys(["", *map(_speaker, export.spellings["name"])]))
     positions = {name: position for position, name in enumerate(names)}
@@ -157,10 +174,11 @@ def read(document: Document) -> list[Thread]:
     pasted = _pasted(export, times, speakers, document)
 
     # A pasted line goes back into the message above it.
-    quoted: dict[int, list[str]] = {}
+    quoted: dict[int, dict[int, list[str]]] = defaultdict(dict)  # By slice, then by row within it.
     for index in np.flatnonzero(pasted).tolist():
         if not pasted[index - 1]:
-            lines = quoted[index - 1] = [export.bodies[index - 1].as_py()]
+            number, row = divmod(index - 1, _MESSAGES_PER_SLICE)
+            lines = quoted[number][row] = [export.bodies[index - 1].as_py()]
         lines.append(export.text(index))
     keep = ~pasted & (speakers > 0)
     document.drops[Drop.NOTICE] += int((~pasted & ~keep).sum())
@@ -168,14 +186,15 @@ def read(document: Document) -> list[Thread]:
     flagged = export.each(next(iter(export.codes)), lambda opening: opening[0] in DIRECTION_MARKS)
     stubs = Stubs(export.bodies, speakers, document, ios=first.re not in _ANDROID)
     texts = []
-    for start in range(0, len(keep), _MESSAGES_PER_SLICE):
+    for number, start in enumerate(range(0, len(keep), _MESSAGES_PER_SLICE)):
         rows = slice(start, start + _MESSAGES_PER_SLICE)
-        bodies = pa.concat_arrays(export.bodies[rows].chunks)
-        if longer := {
-            at - start: "\n".join(lines) for at, lines in quoted.items() if start <= at < rows.stop
-        }:
+        bodies = pa.concat_arrays(export.bodies[:_MESSAGES_PER_SLICE].chunks)
+        export.bodies = export.bodies[len(bodies) :]  # Frees each chunk as it is done with.
+        if longer := quoted.get(number):
             mask = np.isin(np.arange(len(bodies)), list(longer))
-            bodies = pc.replace_with_mask(bodies, mask, pa.array(longer.values(), pa.string()))
+            bodies = pc.replace_with_mask(
+                bodies, mask, pa.array(map("\n".join, longer.values()), pa.string())
+            )
         kept = keep[rows].copy()
         typed = stubs.typed_texts(bodies.filter(kept), flagged[rows][kept], speakers[rows][kept])
         keep[rows][kept] = typed.is_valid().to_numpy(zero_copy_only=False)
@@ -271,18 +290,14 @@ def _pasted(export: _Export, times: np.ndarray, speakers: np.ndarray, document: 
 
 
 def _warn_of_other_layouts(document: Document, export: _Export) -> None:
-    dated = pc.match_substring_regex(export.bodies, rf"\n[\[{DIRECTION_MARKS}]*\pN+[.:/-] ?\pN")
-    found = [
-        (index, body.count("\n", 0, header.start()) + 1)
-        for index, body in zip(
-            pc.indices_nonzero(dated).to_pylist(), export.bodies.filter(dated).to_pylist(), strict=True
-        )
-        for other in _LAYOUTS
-        if other is not _UNCLOSED
-        for header in other.finditer(body)
-    ]
-    if found:
-        _warn_of_pasting(document, len(found), export.line_of(found[0][0]) + found[0][1])
+    lines, first = 0, None
+    for index in pc.indices_nonzero(pc.match_substring_regex(export.bodies, _MAY_HOLD_A_HEADER)).to_pylist():
+        body = export.bodies[index].as_py()
+        if starts := {header.start() for layout in _LAYOUTS[:-1] for header in layout.finditer(body)}:
+            lines += len(starts)
+            first = first or export.line_of(index) + body.count("\n", 0, min(starts)) + 1
+    if first:
+        _warn_of_pasting(document, lines, first)
 
 
 def _warn_of_pasting(document: Document, lines: int, first: int) -> None:
