@@ -101,7 +101,7 @@ class Dialogues:
     def _store(self, role_codes: np.ndarray, contents: pa.Array, starts: np.ndarray) -> None:
         if self._options.redact:
             masked = pa.array([redact(text) for text in contents.to_pylist()], pa.string())
-            self.redacted_turns += pc.not_equal(masked, contents).true_count
+            self.redacted_turns += pc.sum(pc.not_equal(masked, contents)).as_py()
             contents = masked
         self.turn_count += len(contents)
         answered = np.logical_or.reduceat(role_codes == _ROLES.index(ASSISTANT), starts)

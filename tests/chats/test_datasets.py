@@ -1,4 +1,4 @@
-"""Hugging Face datasets in each form that they are kept in, the common shapes of their rows, and workbooks."""
+"""Hugging Face datasets in each stored form, the common shapes of their rows, and workbooks."""
 
 import io
 from datetime import datetime

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF001
 """Text is read only where it plainly has a format, and what an error advises works."""
 
 import pytest

@@ -100,7 +100,11 @@ def _keys(records: list[Any]) -> list[str]:
 
 def matches(document: Document) -> bool:
     if document.is_json:
-        return bool(_columns([column_name(key) for key in _keys(_records(document)[:20])], document))
+        first = _records(document)[:20]
+        is_tree = any(
+            first_has(record.get("replies"), "replies") for record in first if isinstance(record, dict)
+        )
+        return not is_tree and bool(_columns([column_name(key) for key in _keys(first)], document))
     header = find_header(document, lambda names: bool(_columns(names, document)))
     if header is None or document.suffix in (".csv", ".tsv"):
         return header is not None

@@ -32,7 +32,8 @@ _ASIDE = re.compile(
     r"|place|location|subject|title|ingredients|instructions|result|error|reason|problem|solution|pros?|cons?"
     r"|first|second|third|also|question|answer|todo|hinweis|achtung|nota|remarque|attention"
     r"|weather|menu|recipe|deadline|agenda|score|code|password|quote|rule|fact|idea|news|directions|route"
-    r"|hours|bonus|correction|status|goal|task|spoiler|disclaimer|translation|definition|注意|备注)\.?(?: #?\w)?"
+    r"|hours|bonus|correction|status|goal|task|spoiler|disclaimer|translation|definition"
+    r"|注意|备注)\.?(?: #?\w)?"
 )
 _TIMETABLE = re.compile(r"\W*\d\d?:\d\d\W+[^\W\d]{3}")
 _LINES_SAMPLED = 2000

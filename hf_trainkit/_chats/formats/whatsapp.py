@@ -196,7 +196,7 @@ def read(document: Document) -> list[Thread]:
                 bodies, mask, pa.array(map("\n".join, longer.values()), pa.string())
             )
         kept = keep[rows].copy()
-        typed = stubs.typed_texts(bodies.filter(kept), flagged[rows][kept], speakers[rows][kept])
+        typed = stubs.typed_texts(bodies.filter(pa.array(kept)), flagged[rows][kept], speakers[rows][kept])
         keep[rows][kept] = typed.is_valid().to_numpy(zero_copy_only=False)
         texts.append(typed.drop_null())
     # File order is the order of arrival. The stamps tie, and jump when the phone changes zone.
@@ -291,7 +291,7 @@ def _pasted(export: _Export, times: np.ndarray, speakers: np.ndarray, document: 
 
 def _warn_of_other_layouts(document: Document, export: _Export) -> None:
     lines, first = 0, None
-    for index in pc.indices_nonzero(pc.match_substring_regex(export.bodies, _MAY_HOLD_A_HEADER)).to_pylist():
+    for index in np.flatnonzero(pc.match_substring_regex(export.bodies, _MAY_HOLD_A_HEADER)).tolist():
         body = export.bodies[index].as_py()
         if starts := {header.start() for layout in _LAYOUTS[:-1] for header in layout.finditer(body)}:
             lines += len(starts)

@@ -146,7 +146,7 @@ class Stubs:
         suspect = pc.match_substring_regex(bodies, _MAY_BE_STUB).to_numpy(zero_copy_only=False) | by_group
         suspects = list(
             zip(
-                bodies.filter(suspect).to_pylist(),
+                bodies.filter(pa.array(suspect)).to_pylist(),
                 flagged[suspect].tolist(),
                 by_group[suspect].tolist(),
                 strict=True,
