@@ -165,7 +165,7 @@ def main():
     cases = {
         "messenger": [(write_download, size, load_json) for size in arguments.sizes],
         "whatsapp": [(write_whatsapp, size, match_lines) for size in arguments.megabytes],
-        "others": [(write, 60, None) for write in (write_json_lines, write_table, write_transcript)],
+        "others": [(write, 30, None) for write in (write_json_lines, write_table, write_transcript)],
     }
     print("file           size  baseline  read_chats  ratio  added memory  times the size")
     for write, size, baseline in (case for kind in arguments.kinds for case in cases[kind]):

@@ -3,9 +3,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+import pyarrow as pa
 
 from hf_trainkit._chats import dataset_rows, formats
 from hf_trainkit._chats.collect import collect
@@ -91,6 +94,18 @@ def read_chats(
     return chats.dialogues.to_dataset()
 
 
+@contextmanager
+def _sharing_pythons_memory() -> Iterator[None]:
+    """Arrow's own allocator cannot reuse what Python frees, which would add a third to the peak."""
+    before = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(before)
+
+
+@_sharing_pythons_memory()
 def gather(path: "Data | Iterable[Data]", options: Options, *, progress: bool) -> Chats:
     paths = [_path_or_dataset(one) for one in _listed(path)]
     if not paths:

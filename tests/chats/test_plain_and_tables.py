@@ -123,6 +123,7 @@ def test_interleaved_conversations_are_separated(tmp_path):
     "content",
     [
         "From,To,Text\nAnn,Sam,a\nBob,Sam,b\nSam,Ann,c\nSam,Bob,d\n",
+        "From,To,Text\nAnn,Sam,a\nBob,sam,b\nSam,ANN,c\nSAM,Bob,d\n",
         "From,To,Direction,Text\nAnn,,in,a\nBob,,in,b\n,Ann,out,c\n,Bob,out,d\n",
         "Name,Type,Text\nAnn,Received,a\nBob,Received,b\nAnn,Sent,c\nBob,Sent,d\n",
     ],

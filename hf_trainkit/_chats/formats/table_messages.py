@@ -19,10 +19,12 @@ _NOTICES = {"notification", "system", "event"}
 
 
 def read_messages(document: Document, table: Table) -> list[Thread]:
+    spellings: dict[str, str] = {}
+
     @cache
     def name_of(cell: str) -> str:
         name = clean_name(cell)
-        return name.lower() if role_named(name) else name
+        return name.lower() if role_named(name) else spellings.setdefault(name.casefold(), name)
 
     directions = [cell.lower() for cell in table.peek("direction")]
     marks = {"1", "true", "yes"} if column_name(table.title("direction")) in _FLAGS else _OUTGOING

@@ -145,7 +145,8 @@ def _speakers(document: Document, lines: list[str], names: Counter[str]) -> dict
     if len(people) < 2:
         return speakers
     asides = names.keys() - people.keys()
-    asides |= _one_offs_within_turns(document, lines, {name: speakers[name] for name in people})
+    if 1 in people.values():
+        asides |= _one_offs_within_turns(document, lines, {name: speakers[name] for name in people})
     asked = {name.casefold() for name in document.options.assistant}
     return {name: speakers[name] for name in names if name not in asides or name.casefold() in asked}
 

@@ -71,7 +71,7 @@ _LINES_PER_MESSAGE = 50
 # Changing time zone moves a clock back by a day at most. Further back, and only briefly, is a quotation.
 _QUOTE_IS_OLDER_BY = DAY + 7200
 _LONGEST_QUOTE = 50
-_MESSAGES_PER_SLICE = 10_000
+_MESSAGES_PER_SLICE = 15_000
 
 
 def _first_header(document: Document) -> re.Match[str] | None:
