@@ -25,7 +25,7 @@ SUFFIXES = {".parquet", ".arrow", ".feather"}
 MAX_DATASET_BYTES = 2 * 2**30
 # A slice such as train[:10%] has a colon of its own.
 _HUB_SEPARATOR = re.compile(r":(?![^\[]*\])")
-_HUB_NAME = re.compile(r"(?:(?:hf:/|https?://[^/]+)/datasets/)?([\w-]+/[\w-][\w.-]*)(?<![a-z]\.\w{3})")
+_HUB_NAME = re.compile(r"(?:(?:hf:/|https?://[^/]+)/datasets/)?([\w-]+/[\w-]+(?:\.\d[\w-]*)*)")
 
 Rows = list[dict[str, Any]]
 

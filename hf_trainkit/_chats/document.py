@@ -31,6 +31,8 @@ _BLOCK_CHARACTERS = 2**16
 
 
 def encoding_of(data: bytes) -> str:
+    if data.startswith(codecs.BOM_UTF8):  # chardet would disbelieve the mark over one damaged byte.
+        return "utf-8"
     found = chardet.detect(
         data,
         encoding_era=chardet.EncodingEra.MODERN_WEB,

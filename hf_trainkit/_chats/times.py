@@ -34,7 +34,7 @@ _AFTERNOON = (
 _MIDDAY = "noon mittags meio-dia delmediodía дня siang 中午 दोपहर"
 _NIGHT = "atnight midnight nachts danoite meia-noite delanoche ночи malam 晚上 午夜 半夜 밤 रात"
 # For each word, the first hour of the twelve that it can mean.
-_PERIOD_STARTS = {
+PERIOD_STARTS = {
     word: start
     for words, start in ((_MORNING, 0), (_AFTERNOON, 12), (_MIDDAY, 10), (_NIGHT, 18))
     for word in words.split()
@@ -55,7 +55,7 @@ def period_start(words: str) -> int | None:
     pieces = _NOT_A_WORD.split(words.lower())
     for first in range(len(pieces)):
         for last in range(len(pieces), first, -1):
-            if (start := _PERIOD_STARTS.get("".join(pieces[first:last]))) is not None:
+            if (start := PERIOD_STARTS.get("".join(pieces[first:last]))) is not None:
                 return start
     return None
 

@@ -48,6 +48,10 @@ def main(argv: list[str]) -> int:
     bot = Chatbot.from_pretrained(options.pop("model"), **options)
     if isinstance(sys.stdin, io.TextIOWrapper):
         encoding = None if sys.stdin.isatty() else encoding_of(_waiting_input(sys.stdin))
+        if encoding and not encoding.startswith("utf"):
+            logger.warning(
+                "The input is not UTF-8, and is read as %s. If that is wrong, send UTF-8.", encoding
+            )
         sys.stdin.reconfigure(encoding=encoding, errors="replace", newline=None)
     if sys.stdin.isatty():
         _converse(bot)

@@ -147,6 +147,7 @@ def test_bare_lines_in_a_folder_count_only_when_alone(tmp_path, caplog):
         ("a.json", "[" * 100_000, "nested past the limit"),
         ("a.txt", "A: é\nB: 😀".encode()[:-1], "line 2: the file is cut off"),
         ("a.zip", zipped({"_chat.txt": WHATSAPP})[:-30], "cut off or damaged"),
+        ("a.txt", "A: ééé\nB: ".encode("utf-8-sig") + b"\xff ok", "line 2: .*not utf-8"),
         ("a.zip", zipped({}), "no chats were found"),
         ("a.zip", zipped({"inbox/a/message_1.html": "<html>", "a.txt": "x\ny"}), "choose JSON"),
         ("a.zip", zipped({"a.txt": WHATSAPP, "message_1.json": '{"partic'}), "message_1.json.*cut off"),

@@ -158,6 +158,7 @@ def test_files_sent_in_the_chat_are_not_read_as_chats(tmp_path):
         "<media omitted>",
         f"<{LRM}image omitted>",
         "<Sticker omitted>",
+        f"{LRM}image omitted",
         "< attached: 00000007-PHOTO-2024-01-15-18-05-00.jpg >",
         "<Anhang: 00000007-AUDIO-2024-01-15-18-05-00.opus>",
         f"2024-01-15-PHOTO-00000008.jpg <{LRM}attached>",
@@ -176,6 +177,8 @@ def test_other_spellings_of_media(chat, header, stub):
         "21.04.2016 - 16:10:27; ",
         "[06/2018/13, 21:25:15] ",
         "2016-06-27, 8:04:08 AM: ",
+        "13/06/2018 1:55:01 μ.μ.: ",
+        "Mar 3, 1:55 PM - ",
     ],
 )
 def test_other_spellings_of_dates(chat, header):

@@ -12,6 +12,7 @@ from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.errors import ChatFormatError
 from hf_trainkit._chats.formats import transcript
 from hf_trainkit._chats.formats.unknown import CONVERT
+from hf_trainkit._chats.formats.whatsapp_stubs import is_omitted_media
 from hf_trainkit._chats.speakers import clean_name, role_named
 from hf_trainkit._chats.threads import Cast, Drop, Message, Thread
 from hf_trainkit._chats.times import DATE, column_seconds
@@ -82,7 +83,9 @@ def read(document: Document) -> list[Thread]:
     day, lines = "", None
     for number, line in enumerate(document.lines, 1):
         stamp, said = _parts(line, irc=irc)
-        if said:
+        if said and is_omitted_media(said[1]):  # Early WhatsApp exports have no year, and are read here.
+            document.drops[Drop.MEDIA] += 1
+        elif said:
             lines = [said[1]]
             entries.append((said[0], lines))
             stamps.append(

@@ -24,6 +24,7 @@ from hf_trainkit._chats.times import (
     DATE,
     DAY,
     DIRECTION_MARKS,
+    PERIOD_STARTS,
     hour_of_day,
     period_start,
     settle_dates,
@@ -40,7 +41,7 @@ _PLAIN_DATE = r"[0-9]{1,4}+[./-][0-9]{1,2}+[./-][0-9]{1,4}+"
 _SECOND = r"(?P<second>[:.]\d\d|)"
 _NAME = rf"(?P<name>[^\n:：]{{1,100}}+: |[^\n]{{1,100}}?[:：](?:{_SPACE}|$)|)"
 # Where nothing else closes the time, a name must not pass for a word such as "PM".
-_PERIOD = rf"(?:{_SPACE}?(?:[AaPp]\.?{_SPACE}?[Mm]\.?|nachm\.|vorm\.|[fe]m|[صم])|)"
+_PERIOD = rf"(?:{_SPACE}?(?i:[^\W\d]\.{_SPACE}?[^\W\d]\.?|(?:{'|'.join(PERIOD_STARTS)}|uhr)\.?)|)"
 
 
 def _layouts(opening: str, closing: str, period: str = f"{_WORD}{{0,22}}?") -> list[re.Pattern[str]]:
@@ -70,6 +71,7 @@ _TITLE_LINES = 5
 _LINES_PER_MESSAGE = 50
 # Changing time zone moves a clock back by a day at most. Further back, and only briefly, is a quotation.
 _QUOTE_IS_OLDER_BY = DAY + 7200
+_CLOCKS_DIFFER_BY = 3600  # As when summer time ends.
 _LONGEST_QUOTE = 50
 _MESSAGES_PER_SLICE = 15_000
 
@@ -100,7 +102,11 @@ def matches(document: Document) -> bool:
     # Under a title it takes more than one dated line, which any chat might quote.
     if title := lines.index(first.string):
         return named > 1 and 2 * len(headers) > len(lines) - title and document.suffix not in (".csv", ".tsv")
-    return says_so or (named > 0 if first.re in _ANDROID else 2 * named >= len(headers))
+    # Notices have no name. But nor have the dated lines of other apps, which put the text beneath them.
+    text_is_beneath = 2 * named < len(headers) <= len(lines) / 2
+    return says_so or (
+        named > 0 and not text_is_beneath and (first.re in _ANDROID or 5 * named >= len(headers))
+    )
 
 
 class _Export:
@@ -267,23 +273,22 @@ def _pasted(export: _Export, times: np.ndarray, speakers: np.ndarray, document: 
     respelled = unusual("date", lambda date: bool(re.search(r"\d{4}", date))) | unusual("second", bool)
     sent = np.bincount(speakers)
     rows = np.flatnonzero(~pasted)
-    for step in np.flatnonzero(np.diff(times[rows]) < 0).tolist():
+    back = -np.diff(times[rows])
+    for step in np.flatnonzero((back > _CLOCKS_DIFFER_BY) | ((back > 0) & respelled[rows[1:]])).tolist():
         above, ahead = int(rows[step]), rows[step + 1 : step + 2 + _LONGEST_QUOTE]
         # The first line is often a notice with a later date than the chat beneath it.
-        if pasted[above] or not speakers[above]:
+        if pasted[above] or not speakers[above] or export.bodies[above].as_py().startswith(LRM):
             continue
         older = ahead[np.logical_and.accumulate(times[ahead] < times[above])]
-        age = times[above] - times[older[0]]
         if respelled[older[0]] and not respelled[above]:
-            quote = older[respelled[older]]
-        elif age > 3600 and len(older) < len(ahead):
+            pasted[older[respelled[older]]] = True
+        elif back[step] > _CLOCKS_DIFFER_BY and len(older) < len(ahead):
             # Someone who is heard nowhere else is being quoted.
             people, here = np.unique(speakers[older], return_counts=True)
-            strangers = (sent[people] == here).all() and np.count_nonzero(sent[1:]) - len(people) > 1
-            quote = older if age > _QUOTE_IS_OLDER_BY or (strangers and people.all()) else older[:0]
-        else:
-            continue
-        pasted[quote] = not export.bodies[above].as_py().startswith(LRM)
+            strangers = (
+                people.all() and (sent[people] == here).all() and np.count_nonzero(sent[1:]) - len(people) > 1
+            )
+            pasted[older] |= back[step] > _QUOTE_IS_OLDER_BY or strangers
     if pasted.any():
         _warn_of_pasting(document, int(pasted.sum()), export.line_of(int(pasted.argmax())))
     return pasted

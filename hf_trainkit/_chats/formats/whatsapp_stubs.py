@@ -121,7 +121,7 @@ class Stubs:
         self._marked = ios and pc.any(pc.starts_with(bodies, LRM)).as_py()
         self._ios = ios
         # In a group, the notice of encryption stands under the group's name, and so do later events.
-        in_group = not self._marked and speakers.max() > 2 and _ENCRYPTION_NOTICE.match(bodies[0].as_py())
+        in_group = speakers.max() > 2 and _ENCRYPTION_NOTICE.match(bodies[0].as_py())
         self._group = speakers[0] if in_group else -1
         self._omitted = _OMITTED
         if not ios:
@@ -185,6 +185,8 @@ class Stubs:
             if _IOS_MEDIA.fullmatch(stub) or _IOS_FILE.fullmatch(stub) or (flagged and len(stub) < 30):
                 caption = _bare(caption)
                 return caption if caption and not _DOCUMENT_TITLE.fullmatch(caption) else Drop.MEDIA
+        if _ENCRYPTION_NOTICE.fullmatch(body):
+            return Drop.NOTICE
         if not self._marked and (reason := self._stock_reason(body)):
             return reason
         return body if _bare(body) else Drop.EMPTY
@@ -210,11 +212,16 @@ class Stubs:
         stock = "" if _bare(body)[:1].islower() else _stock(body)
         if stock in _DELETED:
             return Drop.DELETED
-        if stock in _NOTICES or _ENCRYPTION_NOTICE.fullmatch(stock):
+        if stock in _NOTICES:
             return Drop.NOTICE
-        if _OTHER_MEDIA.fullmatch(_bare(body)) or (self._ios and _IOS_MEDIA.fullmatch(_bare(body))):
+        may_be_ios = self._ios or body.startswith(LRM)
+        if _OTHER_MEDIA.fullmatch(_bare(body)) or (may_be_ios and _IOS_MEDIA.fullmatch(_bare(body))):
             return Drop.MEDIA
         return None
+
+
+def is_omitted_media(text: str) -> bool:
+    return text.startswith("<") and text.endswith(">") and _stock(text[1:-1]) in _OMITTED
 
 
 def _bare(text: str) -> str:
