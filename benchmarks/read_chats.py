@@ -156,9 +156,7 @@ def in_new_process(function, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("kinds", nargs="*", default=["messenger", "whatsapp", "others"])
-    parser.add_argument(
-        "--sizes", type=int, nargs="+", default=[100_000, 300_000, 1_000_000], help="messages"
-    )
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 300_000], help="messages")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 60, 200], help="of WhatsApp")
     parser.add_argument("--text", help="a messages file to take sentences from (default: random words)")
     arguments = parser.parse_args()
