@@ -23,7 +23,7 @@ RULES = (
 )
 _LANGUAGE_MODEL = re.compile(r"LM\b|LMHead|ConditionalGeneration")
 # In a run that the callback watched, its probes have judged these from better evidence than the logs.
-_PROBED = (training.zero_learning_rate, training.sudden_zero_loss)
+_PROBED = (training.zero_learning_rate, training.zero_gradient, training.sudden_zero_loss)
 
 
 def diagnose(run: RunPath) -> list[Finding]:

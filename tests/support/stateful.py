@@ -35,6 +35,7 @@ def chat_trainer(output_dir, callbacks=(), lora=False, setup=dict, **arguments):
     """A causal model with dropout and a chat template, which gives every callback something to do."""
     set_seed(0)
     model, tokenizer = set_up()
+    model.config.n_positions = 16  # which keeps the sample replies short
     if lora:
         import peft
 
