@@ -5,7 +5,6 @@ dataset -> .transform -> closure -> random.Random     its state is saved
         -> .lines -> a generator                      cannot be rewound: CannotUndo
 """
 
-import copy
 import dis
 import io
 import mmap
@@ -115,8 +114,10 @@ class Snapshot:
         elif isinstance(value, np.random.RandomState):
             save(partial(value.set_state, value.get_state(legacy=False)))
         elif isinstance(value, np.random.Generator):
-            bits: Any = value.bit_generator  # Its pickled state also counts the generators that it spawned.
-            save(partial(bits.__setstate__, copy.deepcopy(bits.__getstate__())))
+            save(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+            self._save_state(value.bit_generator.seed_seq)
+        elif isinstance(value, np.random.SeedSequence):  # It counts the generators that it has spawned.
+            save(partial(np.random.SeedSequence.__init__, value, **value.state))  # type: ignore[arg-type]
         elif isinstance(value, torch.Tensor):
             if value.layout == torch.strided and not value.requires_grad and self._has_room(value.nbytes):
                 self.add_tensor(value)

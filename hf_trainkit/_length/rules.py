@@ -74,6 +74,8 @@ def read_rules(
         inputs = LengthLimit(max_length, True, f"max_length={max_length}")
         if decoder and not (decoder.hard and (decoder.tokens or 0) < max_length):
             decoder = inputs
+    if own_inputs and own_inputs.joined and own_inputs.cap and own_inputs.cap <= (inputs.tokens or 0):
+        inputs = inputs._replace(tokens=None)  # Some versions of TRL cut a batch only after their collator.
     vocabulary, label_vocabulary = _vocabularies(core)
     end = getattr(tokenizer, "eos_token_id", None)
     return Rules(
