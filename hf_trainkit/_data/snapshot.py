@@ -117,7 +117,7 @@ class Snapshot:
             save(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
             self._save_state(value.bit_generator.seed_seq)
         elif isinstance(value, np.random.SeedSequence):  # It counts the generators that it has spawned.
-            save(partial(np.random.SeedSequence.__init__, value, **value.state))  # type: ignore[arg-type]
+            save(partial(np.random.SeedSequence.__init__, value, **value.state))
         elif isinstance(value, torch.Tensor):
             if value.layout == torch.strided and not value.requires_grad and self._has_room(value.nbytes):
                 self.add_tensor(value)
