@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_trainkit._chats.errors import ChatFormatError
     from hf_trainkit._chats.read import read_chats
+    from hf_trainkit._curves.loss_terms import LossTermsCallback
     from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
+    from hf_trainkit._curves.throughput import ThroughputCallback
     from hf_trainkit._curves.train_metrics import TrainMetricsCallback
     from hf_trainkit._curves.wandb import CombinedWandbCallback
     from hf_trainkit._dialogue.chatbot import Chatbot
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from hf_trainkit._length.callback import SequenceLengthGuardCallback
     from hf_trainkit._length.errors import SequenceLengthError
     from hf_trainkit._length.limit import LengthLimit, length_limit
+    from hf_trainkit._recommended.callbacks import recommended_callbacks
+    from hf_trainkit._report.page import write_report
     from hf_trainkit._report.plot import plot_curves
 
 __version__ = "0.1.0"
@@ -35,9 +39,11 @@ __all__ = [
     "DialogueCollator",
     "Finding",
     "LengthLimit",
+    "LossTermsCallback",
     "SampleRepliesCallback",
     "SequenceLengthError",
     "SequenceLengthGuardCallback",
+    "ThroughputCallback",
     "TrainMetricsCallback",
     "TrainingHealthCallback",
     "diagnose",
@@ -45,7 +51,9 @@ __all__ = [
     "length_limit",
     "plot_curves",
     "read_chats",
+    "recommended_callbacks",
     "setup_dialogue",
+    "write_report",
 ]
 
 _HOMES = {
@@ -56,9 +64,11 @@ _HOMES = {
     "DialogueCollator": "_dialogue.collator",
     "Finding": "_health.finding",
     "LengthLimit": "_length.limit",
+    "LossTermsCallback": "_curves.loss_terms",
     "SampleRepliesCallback": "_dialogue.sample_replies",
     "SequenceLengthError": "_length.errors",
     "SequenceLengthGuardCallback": "_length.callback",
+    "ThroughputCallback": "_curves.throughput",
     "TrainMetricsCallback": "_curves.train_metrics",
     "TrainingHealthCallback": "_health.callback",
     "diagnose": "_health.diagnose",
@@ -66,7 +76,9 @@ _HOMES = {
     "length_limit": "_length.limit",
     "plot_curves": "_report.plot",
     "read_chats": "_chats.read",
+    "recommended_callbacks": "_recommended.callbacks",
     "setup_dialogue": "_dialogue.setup",
+    "write_report": "_report.page",
 }
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hf_trainkit._curves.at_a_glance import AtAGlance
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.history import History
 from hf_trainkit._history.points import CURVE, Point
@@ -25,9 +26,8 @@ class Backfilled(NamedTuple):
 
 def backfill(run: Run, log_dir: str | None = None) -> Backfilled:
     """Add what is missing to the folder that holds this run's curves, or else start a new one."""
-    points = [
-        point for point in History(restored_step=run.best_step).replay(run.history) if point.is_drawable
-    ]
+    history = History(restored_step=run.best_step)
+    points = [point for point in history.replay(run.history) if point.is_drawable]
     curves = [point for point in points if point.group == CURVE and isinstance(point.value, float)]
     if not curves:
         raise InputError(
@@ -39,7 +39,7 @@ def backfill(run: Run, log_dir: str | None = None) -> Backfilled:
         events = _earlier_curves(run, root, name, curves) or TensorBoardSink(
             root, name, run_id=_id_from_history(run)
         )
-        has_written = events.catch_up(points, None)
+        has_written = events.catch_up(AtAGlance(run.facts).with_copies(points, history), None)
         events.close()
     except WRITE_ERRORS as error:
         raise InputError(f"Cannot write to {root} ({error}). Pass a writable folder as --log_dir.") from error

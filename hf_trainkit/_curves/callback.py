@@ -7,11 +7,15 @@ from typing import Any
 
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from hf_trainkit._curves.pitfalls import tell_of_missing_loss, tell_of_settings
 from hf_trainkit._history.history import History
 from hf_trainkit._history.points import Point, as_number, is_closing_summary
+from hf_trainkit._sinks.run_file import keep_run, note_settings
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
+
+_FEWEST_POINTS = 10
 
 
 class Start(Enum):
@@ -52,15 +56,18 @@ class CurveCallback(Subscriber):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._find_trainer()
+        trainer = self._find_trainer()
         if state.is_world_process_zero:
             self._follow(args, state)
+            if trainer:
+                note_settings(trainer)
+                tell_of_settings(trainer)
             self._training, self._batch_size = True, state.train_batch_size or 0
 
     def _before_logging(self, trainer: Trainer) -> None:
         # Gives each evaluation a training point. All ranks must ask alike, since Trainer gathers the loss to
         # log it, and until now a callback's own log on one rank would have taken the request back.
-        if trainer.control.should_evaluate:
+        if trainer.control.should_evaluate or _needs_point(trainer):
             trainer.control.should_log = True
 
     def on_log(
@@ -73,6 +80,11 @@ class CurveCallback(Subscriber):
             if is_closing_summary(last) and "train_runtime" in logs:
                 logs = {**last, **logs}
         self._record(logs, args, state)
+        if "loss" not in logs and state.is_world_process_zero and (trainer := self._find_trainer()):
+            if self._training:
+                tell_of_missing_loss(trainer, logs)
+            else:
+                keep_run(trainer)
 
     def on_predict(
         self,
@@ -90,6 +102,8 @@ class CurveCallback(Subscriber):
         self._training = False
         if args.load_best_model_at_end and state.best_model_checkpoint:
             self._history.restored_step = state.best_global_step
+        if trainer := self._find_trainer():
+            keep_run(trainer)
 
     def _record(self, entry: Mapping[str, Any] | None, args: TrainingArguments, state: TrainerState) -> None:
         if entry and state.is_world_process_zero:
@@ -148,6 +162,16 @@ class CurveCallback(Subscriber):
             self._warn(self._on_failure(error), about="failure")
 
 
+def _needs_point(trainer: Trainer) -> bool:
+    """Ask for about ten logs in a run that logging_steps gives none, or that its default gives few."""
+    args, state = trainer.args, trainer.state
+    wanted = _FEWEST_POINTS if args.logging_steps == TrainingArguments.logging_steps else 1
+    if args.logging_strategy != "steps" or state.max_steps >= wanted * state.logging_steps:
+        return False
+    every = max(round(state.max_steps / _FEWEST_POINTS), 1)
+    return state.global_step % every == 0 or state.global_step >= state.max_steps
+
+
 def _make_numbers_plain(entry: dict[str, Any]) -> None:
     """A tensor or a NumPy value left in the history would crash Trainer's next checkpoint."""
     for key, value in entry.items():
@@ -157,3 +181,6 @@ def _make_numbers_plain(entry: dict[str, Any]) -> None:
             entry[key] = number
         elif hasattr(value, "tolist"):
             entry[key] = value.tolist()
+        elif isinstance(value, dict):
+            entry[key] = inner = dict(value)  # The user may still hold the one that was logged.
+            _make_numbers_plain(inner)

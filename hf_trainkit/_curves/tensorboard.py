@@ -9,7 +9,10 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from hf_trainkit._curves.at_a_glance import AtAGlance
 from hf_trainkit._curves.callback import CurveCallback, Start
+from hf_trainkit._history.facts import live_facts
+from hf_trainkit._history.meaning import Facts
 from hf_trainkit._history.points import TRAIN, Point
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.event_files import WRITE_ERRORS
@@ -53,6 +56,8 @@ class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
         self.log_dir = os.path.expanduser(log_dir) if log_dir else None
         self.tb_writers = dict(tb_writers or {})
         self._run = TensorBoardSink("", "")
+        self._glance = AtAGlance(Facts())
+        self._search_name: str | None = None
         self._announced_root: str | None = None
         self._is_behind = False
 
@@ -72,7 +77,7 @@ class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
     ) -> None:
         if self._is_behind:
             with self._contained():
-                self._run.catch_up(self._points_so_far(state), state.global_step)
+                self._catch_up(state)
                 self._is_behind = False
 
     def on_train_end(
@@ -93,19 +98,25 @@ class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
         if start in (Start.FRESH, Start.RESUMED):
             self._run = self._new_run(args, state, trainer)
             self._is_behind = False
+        if start is not Start.AFTER_EVALUATION:
+            self._glance = AtAGlance(live_facts(trainer) if trainer else Facts())
         if start is Start.RESUMED and stored:
             self._run.continue_in(stored["folder"], stored["id"])
         if start in (Start.RESUMED, Start.RETRY):
-            self._run.catch_up(self._points_so_far(state), state.global_step)
+            self._catch_up(state)
         if state.max_steps:
             for tag, values in public_settings(args, trainer and trainer.model).items():
                 self._run.write_text(tag, json.dumps(values, indent=2), state.global_step)
         self._note_folder(state)
 
+    def _catch_up(self, state: TrainerState) -> None:
+        points = self._glance.restart().with_copies(self._points_so_far(state), self._history)
+        self._run.catch_up(points, state.global_step)
+
     def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
         if self._training and self._is_behind:
             return
-        self._run.write_points(points)
+        self._run.write_points(self._glance.with_copies(points, self._history))
         self._note_folder(state)
         if not self._training:
             self._run.close()
@@ -127,7 +138,13 @@ class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
         if state.is_hyper_param_search:
             number = None if trainer is None else trial_number(trainer)
             trial = state.trial_name or ("trial" if number is None else f"trial-{number}")
-            name = os.path.join(name, folder_name(trial))
+            if number is None:  # Ray runs each trial in a process of its own, where no date is shared.
+                self._search_name = name and "search"
+            elif number == 0 or self._search_name is None:
+                self._search_name = name
+            name = os.path.join(self._search_name, folder_name(trial))
+        else:
+            self._search_name = None
         if self.tb_writers and self._state and self._state.global_step > state.global_step == 0:
             logger.warning(
                 "This run is drawn over the last one, because both use the same tb_writers. "

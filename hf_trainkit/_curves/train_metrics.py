@@ -12,7 +12,7 @@ from hf_trainkit._data.untouched import untouched, untouched_model
 from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.ranks import attempt_together, from_every_rank, is_distributed, is_main_process
-from hf_trainkit._trainer.run import is_evaluating, is_new_evaluation
+from hf_trainkit._trainer.run import is_evaluating, is_new_evaluation, post_processes_predictions
 from hf_trainkit._trainer.side_evaluation import evaluate_aside, log_aside, side_loader
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
@@ -90,6 +90,14 @@ class TrainMetricsCallback(Subscriber):
 
     def _score(self, trainer: Trainer, sample: Any) -> dict[str, float]:
         score = trainer.compute_metrics and self._tolerant(trainer.compute_metrics)
+        if post_processes_predictions(trainer):
+            score = None
+            self._warn(
+                "TrainMetricsCallback logs only the loss, so the scores get no training curve. This Trainer's "
+                "post_process_function turns predictions into answers, and that needs the raw examples, which "
+                "training rows lack. To score some, prepare them as you do the eval set and pass them to "
+                'trainer.evaluate(..., metric_key_prefix="train").'
+            )
         with (
             untouched(sample, trainer.data_collator, device=trainer.args.device),
             untouched_model(trainer),

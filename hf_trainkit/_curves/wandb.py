@@ -14,7 +14,7 @@ from hf_trainkit._history.points import CURVE, Point
 from hf_trainkit._history.series import Series
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.settings import public_settings
-from hf_trainkit._sinks.wandb import WandbSink, active_run
+from hf_trainkit._sinks.wandb import WandbSink, active_run, is_offline
 from hf_trainkit._trainer.stored import stored_state
 from hf_trainkit._trainer.subscriber import callbacks_of
 
@@ -32,7 +32,8 @@ class CombinedWandbCallback(CurveCallback):
     """Draw training and validation on the same W&B panel, `combined/<metric>`.
 
     It joins the run of `report_to="wandb"` or of `wandb.init()`. Alone it starts a run, logs the
-    plain values as well, and continues that run on a resume.
+    plain values as well, and continues that run on a resume. Offline, a resume starts a new run that
+    holds the whole history.
     """
 
     def __init__(self) -> None:
@@ -75,12 +76,20 @@ class CombinedWandbCallback(CurveCallback):
             self._has_changed = {}
         if start is Start.RESUMED:
             self._note_changes(self._points_so_far(state))
-        same_run = stored.get("id") if start in (Start.FRESH, Start.RESUMED) else self._run_id
+        same_run, before = stored.get("id"), active_run()
         with preserved_random_state(args.device):
+            if start not in (Start.FRESH, Start.RESUMED):
+                same_run = self._run_id
+            # W&B cannot resume offline. Two folders with one id would overwrite each other when synced.
+            elif same_run and (stored.get("offline") or is_offline()):
+                same_run = None
             run = self._join_or_start(same_run, args, state, trainer and trainer.model)
         self._run_id, self._sink = run.id, None
         if run.id in _runs_started_here:
-            stored["id"] = run.id
+            stored.update(id=run.id, offline=is_offline())
+            if start is Start.RESUMED and run is not before and not run.resumed:
+                with self._contained(), preserved_random_state(args.device):
+                    WandbSink(run).write_points(self._points_so_far(state))
 
     def _join_or_start(
         self, run_id: str | None, args: TrainingArguments, state: TrainerState, model: Any

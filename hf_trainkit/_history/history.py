@@ -1,7 +1,7 @@
 """What a run's log entries mean. The curves, the plots and the health rules all read them through this."""
 
 import math
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -21,6 +21,7 @@ Entry = Mapping[str, Any]
 
 # Tools that keep to strict JSON write these in quotes.
 _SPELLED = {"nan": math.nan, "inf": math.inf, "infinity": math.inf, "-inf": -math.inf, "-infinity": -math.inf}
+_NESTED = {dict, defaultdict, OrderedDict}
 
 
 class History:
@@ -60,6 +61,8 @@ class History:
         return [point for entry in entries for point in self.add(entry, entry.get("step", 0))]
 
     def _add(self, entry: Entry, step: int, points: list[Point] | None) -> None:
+        if not _NESTED.isdisjoint(map(type, entry.values())):
+            entry = flattened(entry)
         for key, line in self._lines_of(entry):
             value, at, group = _number(entry[key]), step, line.group
             if value == 0 and key == "loss" and _is_hidden_nan(entry):
@@ -91,6 +94,17 @@ class History:
     def _line(self, split: str, group: str, metric: str) -> Series:
         new = Series(split, group, metric)
         return new if group == SUMMARY else self._splits[split].setdefault(metric, new)
+
+
+def flattened(entry: Entry, depth: int = 4) -> dict[str, Any]:
+    """Turn seqeval's `{"eval_PER": {"f1": 0.9}}` into `{"eval_PER/f1": 0.9}`."""
+    flat = {}
+    for key, value in entry.items():
+        if isinstance(value, dict) and depth:
+            flat |= {f"{key}/{name}": inner for name, inner in flattened(value, depth - 1).items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def _is_hidden_nan(entry: Entry) -> bool:

@@ -26,6 +26,10 @@ _GROUPS = {
     "model_preparation_time": SPEED,
     "jit_compilation_time": SPEED,
 }
+# What ThroughputCallback logs, each as "speed/<name>".
+_THROUGHPUT = re.compile(
+    rf"{SPEED}/(real_tokens_per_second|padding_share|data_wait_share|peak_memory_gib|slowest_rank_lag)"
+)
 _NAMED_SPLIT = re.compile(rf"({TRAIN_SAMPLE}|train|eval|test)[_/](.+)", re.DOTALL)
 
 
@@ -69,6 +73,8 @@ def place_keys(keys: Collection[str]) -> dict[str, tuple[str, str, str]]:
         group = _GROUPS.get(metric, CURVE)
         if closing:  # Trainer's closing train_loss is the mean of the whole run, not a point on the curve.
             places[key] = TRAIN, SUMMARY, str(key)
+        elif measured := _THROUGHPUT.fullmatch(metric):
+            places[key] = split, SPEED, measured[1]
         elif group != "progress" or prefix is None:
             places[key] = split, group, metric
     places.pop("step", None)

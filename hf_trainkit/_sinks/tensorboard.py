@@ -151,7 +151,7 @@ def _remove(path: str) -> None:
 
 
 def _tag_and_text(point: Point) -> tuple[str, str]:
-    return printable(f"text/{point.metric}"), printable(point.value)
+    return printable(f"text/{point.metric}"), as_literal(point.value)
 
 
 def _as_event(point: Point) -> Event:

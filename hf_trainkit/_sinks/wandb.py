@@ -1,17 +1,23 @@
 """One run in W&B."""
 
+import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hf_trainkit._history.points import CURVE, SUMMARY, TRAIN, Point
 from hf_trainkit._history.series import Series
+from hf_trainkit._sinks.folders import shortened
+from hf_trainkit._text import printable
 
 # The axis that report_to="wandb" uses. Passing `step=` instead would make W&B drop points.
 STEP_KEY = "train/global_step"
 POINTS_PER_CURVE = 400
 # W&B cuts a table at 10,000 rows, and takes about a second for 5,000.
 ROWS_PER_PANEL = 2000
+# A panel's name becomes part of an artifact's, which may have 128 characters.
+_LONGEST_PANEL_NAME = 64
 
 
 class WandbSink:
@@ -22,9 +28,9 @@ class WandbSink:
     def write_points(self, points: Iterable[Point]) -> None:
         rows: dict[int, dict[str, Any]] = {}
         for point in points:
-            key = f"{point.split}/{point.metric}"
+            key = _key(f"{point.split}/{point.metric}")
             if point.group == SUMMARY:
-                self._run.summary[point.metric if point.split == TRAIN else f"final/{key}"] = point.value
+                self._run.summary[_key(point.metric) if point.split == TRAIN else f"final/{key}"] = point.value
                 continue
             if key not in self._keys_with_axis:
                 self._keys_with_axis.add(key)
@@ -45,7 +51,7 @@ class WandbSink:
 
     def write_panels(self, panels: Mapping[str, list[Series]], step: int) -> None:
         """Draw each metric's series on one chart. TensorBoard does that by itself, and W&B does not."""
-        charts = {f"{CURVE}/{metric}": _chart(metric, lines) for metric, lines in panels.items()}
+        charts = {f"{CURVE}/{_panel_name(metric)}": _chart(metric, lines) for metric, lines in panels.items()}
         self._run.log(charts | {STEP_KEY: step})
 
 
@@ -54,9 +60,29 @@ def active_run() -> Any:
     return getattr(sys.modules.get("wandb"), "run", None)
 
 
+def is_offline() -> bool:
+    import wandb
+
+    if wandb.run is not None:
+        return bool(wandb.run.offline)
+    # The settings also know of `wandb offline`, which leaves a file and no variable.
+    return (os.environ.get("WANDB_MODE") or wandb.setup().settings.mode) in ("offline", "dryrun")
+
+
 def uploads_event_files() -> bool:
     """As after wandb.init(sync_tensorboard=True)."""
     return active_run() is not None and bool(getattr(sys.modules["wandb"], "patched", {}).get("tensorboard"))
+
+
+def _key(name: str) -> str:
+    """W&B takes a star in a metric's name for a pattern, and refuses most such patterns."""
+    return printable(name).replace("*", "%2A")
+
+
+def _panel_name(metric: str) -> str:
+    """W&B keeps a panel's table in a file of this name."""
+    escaped = re.sub(r'[\\:?"<>|\t\n]|\.(?=[./])|(?<![^/])/', lambda match: f"%{ord(match[0]):02X}", _key(metric))
+    return shortened(escaped, _LONGEST_PANEL_NAME)
 
 
 def _chart(metric: str, lines: list[Series]) -> Any:
@@ -66,8 +92,8 @@ def _chart(metric: str, lines: list[Series]) -> Any:
     return wandb.plot.line_series(
         xs=[line.steps for line in thinned],
         ys=[line.values for line in thinned],
-        keys=[line.split for line in thinned],
-        title=metric,
+        keys=[printable(line.split) for line in thinned],
+        title=printable(metric),
         xname="step",
         split_table=True,
     )

@@ -4,6 +4,7 @@ The Trainer's class, model, datasets and collator stay as they are. Only the met
 needs are wrapped, and they are put back once the last one has left the Trainer's callbacks.
 """
 
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -19,6 +20,8 @@ from hf_trainkit._trainer.subscriber import Batch, Subscriber, callbacks_of
 
 # `copy` and `pickle` look this up on the instance, which lets a copy get hooks of its own.
 _HOME = "__reduce_ex__"
+
+_WAITING_LOGS, _ADDED_METRICS = "waiting logs", "added metrics"
 
 Call = Callable[..., Any]
 
@@ -148,11 +151,17 @@ def _evaluate(
     prefix = kwargs.get("metric_key_prefix", "eval")
     for subscriber in subscribers:
         subscriber._on_evaluation_begin(trainer, dataloader, prefix)
-    if is_distributed():
+    if _needs_lockstep(subscribers):
         dataloader = FirstPassInLockstep(dataloader, _lockstep(trainer, subscribers, dataloader))
     output = loop(dataloader, *args, **kwargs)
     for subscriber in subscribers:
         subscriber._on_evaluation_end(prefix)
+    logs = {f"{prefix}_{k}": v for each in subscribers for k, v in each._evaluation_logs(trainer).items()}
+    if logs and isinstance(output.metrics, dict):
+        added = {key: value for key, value in logs.items() if key not in output.metrics}
+        Hooks.of(trainer).notes[_ADDED_METRICS] = list(added)
+        # These go first, since the notebook's table takes the last key that ends in _loss for the loss.
+        output = output._replace(metrics=added | output.metrics)
     return output
 
 
@@ -166,11 +175,37 @@ def _fetch(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    began = time.perf_counter()
+    epoch_iterator = timed = _Timed(epoch_iterator)
     # A subclass's own method might take fewer batches than were drawn for it.
-    if is_distributed() and type(trainer).get_batch_samples is Trainer.get_batch_samples:
+    if _needs_lockstep(subscribers) and type(trainer).get_batch_samples is Trainer.get_batch_samples:
         lockstep = _lockstep(trainer, subscribers, trainer.callback_handler.train_dataloader)
         epoch_iterator = iter(lockstep.one_step(epoch_iterator, num_batches))
-    return fetch(epoch_iterator, num_batches, *args, **kwargs)
+    fetched = fetch(epoch_iterator, num_batches, *args, **kwargs)
+    for subscriber in subscribers:
+        subscriber._on_batches(trainer, fetched[0], began, timed.seconds)
+    return fetched
+
+
+class _Timed:
+    """Times the loader alone: `get_batch_samples` also waits for the other ranks, to count the targets."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches, self.seconds = batches, 0.0
+
+    def __iter__(self) -> "_Timed":
+        return self
+
+    def __next__(self) -> Any:
+        start = time.perf_counter()
+        try:
+            return next(self._batches)
+        finally:
+            self.seconds += time.perf_counter() - start
+
+
+def _needs_lockstep(subscribers: list[Subscriber]) -> bool:
+    return is_distributed() and any(subscriber._loader_errors for subscriber in subscribers)
 
 
 def _lockstep(trainer: Trainer, subscribers: list[Subscriber], loader: Any) -> Lockstep:
@@ -200,7 +235,7 @@ def _compute_loss(
             hook.remove()
     loss = result[0] if isinstance(result, tuple) else result
     for watcher in watchers if isinstance(loss, torch.Tensor) else ():
-        watcher(Batch(inputs, outputs[0] if outputs else None, loss))
+        watcher(Batch(inputs, outputs[0] if outputs else None, loss, given.get("num_items_in_batch")))
     return result
 
 
@@ -209,7 +244,24 @@ def _log_evaluate_save(
 ) -> Any:
     for subscriber in subscribers:
         subscriber._before_logging(trainer)
+    # Only here is a log sure to come on every rank, so that the subscribers may ask the other ranks.
+    if trainer.control.should_log and trainer.state.global_step > trainer._globalstep_last_logged:
+        logs = {key: value for each in subscribers for key, value in each._training_logs(trainer).items()}
+        Hooks.of(trainer).notes[_WAITING_LOGS] = logs
     return act(*args, **kwargs)
+
+
+def _log(
+    trainer: Trainer, _: list[Subscriber], log: Call, /, logs: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    notes = Hooks.of(trainer).notes
+    if "loss" in logs:
+        logs.update({key: value for key, value in notes.pop(_WAITING_LOGS, {}).items() if key not in logs})
+    result = log(logs, *args, **kwargs)
+    # `evaluate()` returns this dict, and a search's default objective is the sum of its scores.
+    for key in notes.get(_ADDED_METRICS, ()) if trainer.state.is_hyper_param_search else ():
+        logs.pop(key, None)
+    return result
 
 
 def _train(trainer: Trainer, subscribers: list[Subscriber], loop: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -226,9 +278,10 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
     "get_train_dataloader": (partial(_build_loader, "train"), "_on_loader"),
     "get_eval_dataloader": (partial(_build_loader, "eval"), "_on_loader", "_before_evaluation"),
     "get_test_dataloader": (partial(_build_loader, "test"), "_on_loader"),
-    "evaluation_loop": (_evaluate, "_on_evaluation_begin", "_on_evaluation_end", "_loader_errors"),
-    "get_batch_samples": (_fetch, "_loader_errors"),
+    "evaluation_loop": (_evaluate, "_on_evaluation_begin", "_on_evaluation_end", "_evaluation_logs", "_loader_errors"),
+    "get_batch_samples": (_fetch, "_on_batches", "_loader_errors"),
     "compute_loss": (_compute_loss, "_loss_watcher"),
-    "_maybe_log_save_evaluate": (_log_evaluate_save, "_before_logging"),
+    "_maybe_log_save_evaluate": (_log_evaluate_save, "_before_logging", "_training_logs"),
+    "log": (_log, "_training_logs", "_evaluation_logs"),
     "_inner_training_loop": (_train, "_on_train_error"),
 }

@@ -81,6 +81,16 @@ def from_every_rank(value: T) -> list[T]:
     return values
 
 
+def gather_between_cpus(value: T, args: TrainingArguments) -> list[T]:
+    """Like `from_every_rank`, but waits for no device, and costs one vote if every value is empty."""
+    if not is_distributed():
+        return [value]
+    values: list[Any] = [value] * dist.get_world_size()
+    if on_any_rank(bool(value), args):  # The vote has the patience that the group lacks.
+        dist.all_gather_object(values, value, _host_group(dist.group.WORLD, args.device))
+    return values
+
+
 def raise_on_every_rank(error: BaseException | None) -> None:
     """Raise the first rank's error everywhere, so that none dies of "connection closed" instead."""
     errors = from_every_rank(error)

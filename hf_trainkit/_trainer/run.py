@@ -45,3 +45,8 @@ def is_new_evaluation(trainer: Trainer, notes: dict[str, object]) -> bool:
     moment = (id(trainer.state), trainer.state.global_step, trainer.is_in_train)
     is_new, notes["moment"] = notes.get("moment") != moment, moment
     return is_new
+
+
+def post_processes_predictions(trainer: Trainer) -> bool:
+    """As in the question-answering examples, where `compute_metrics` gets answers rather than logits."""
+    return callable(getattr(trainer, "post_process_function", None))

@@ -15,6 +15,7 @@ class Batch(NamedTuple):
     inputs: dict[str, Any]
     outputs: Any  # None if the model was not called in the usual way
     loss: torch.Tensor
+    num_items: Any = None  # the step's number of targets, where Trainer hands one to the loss
 
 
 class Subscriber(TrainerCallback):
@@ -26,9 +27,14 @@ class Subscriber(TrainerCallback):
 
     # Raised by one rank's data loader, these are raised on every rank.
     _loader_errors: tuple[type[Exception], ...] = ()
+    # Set by the health check, so that the curve callbacks leave a scaled or missing loss for it to tell.
+    _checks_the_loss = False
 
     def _on_loader(self, trainer: Trainer, loader: Any, split: str) -> None:
         """A loader was built. This may come on one rank alone."""
+
+    def _on_batches(self, trainer: Trainer, batches: list[Any], began: float, waited: float) -> None:
+        """A step's batches were drawn, from `began` by perf_counter. The loader took `waited` seconds."""
 
     def _before_evaluation(self, trainer: Trainer) -> None:
         """`evaluate()` is about to start its clock. This comes for each eval set."""
@@ -38,12 +44,20 @@ class Subscriber(TrainerCallback):
 
     def _on_evaluation_end(self, prefix: str) -> None: ...
 
+    def _evaluation_logs(self, trainer: Trainer) -> dict[str, float]:
+        """The loop has ended. Return values, named without a prefix, to add to its metrics."""
+        return {}
+
     def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
         """A loss is about to be computed. Return a function to be shown the batch afterwards."""
         return None
 
     def _before_logging(self, trainer: Trainer) -> None:
         """Every callback has seen the end of a step or an epoch, and Trainer now logs, evaluates or saves."""
+
+    def _training_logs(self, trainer: Trainer) -> dict[str, float]:
+        """Trainer is about to log its loss. Return values to add to that log, which every logger gets."""
+        return {}
 
     def _on_train_error(self, trainer: Trainer, error: BaseException) -> None:
         """Training has raised, perhaps on this rank alone."""

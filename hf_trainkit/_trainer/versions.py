@@ -12,3 +12,10 @@ def chosen_logging_dir(args: TrainingArguments) -> str | None:
     # Version 4 fills in a dated default, which differs between a run and its resume.
     dated = re.escape(os.path.join(str(args.output_dir), "runs", "")) + r"\w+_\d\d-\d\d-\d\d_[^/\\]*"
     return os.path.expanduser(chosen) if chosen and not re.fullmatch(dated, chosen) else None
+
+
+def length_grouping(args: TrainingArguments) -> tuple[str, bool]:
+    """Return the setting that puts rows of like length in one batch, and whether it is on."""
+    if (strategy := getattr(args, "train_sampling_strategy", None)) is not None:
+        return 'train_sampling_strategy="group_by_length"', strategy not in ("random", "sequential")
+    return "group_by_length=True", bool(getattr(args, "group_by_length", False))

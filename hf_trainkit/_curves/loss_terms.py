@@ -1,0 +1,144 @@
+"""A curve for each term of the loss."""
+
+import logging
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from hf_trainkit._curves.terms import Sums, TermTotals, scalar_terms
+from hf_trainkit._data.untouched import untouched_model
+from hf_trainkit._trainer.averaging import devices_sharing_the_count, rows_that_count, share_of_step
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.model import eval_mode, model_of
+from hf_trainkit._trainer.ranks import attempt_together, gather_between_cpus, on_any_rank
+from hf_trainkit._trainer.sharding import is_sharded
+from hf_trainkit._trainer.subscriber import Batch, Subscriber
+from hf_trainkit._trainer.warn_once import WarnOnce
+
+# The mixture-of-experts models of transformers return these as means over one batch.
+_ROUTER_TERM = re.compile(r"aux_loss|z_loss|router")
+
+
+@dataclass
+class _Watch:
+    training: TermTotals
+    evaluation: TermTotals | None = None
+    # A term that the model divides by num_items_in_batch is a part of the step's mean, not a mean itself.
+    is_part: dict[str, bool] = field(default_factory=dict)
+    undecided: Batch | None = None  # a batch on which to find that out
+
+
+class LossTermsCallback(Subscriber):
+    """Log every scalar that the model returns beside its loss, such as `aux_loss` or those in a `loss_dict`.
+
+    Each joins Trainer's own training and eval logs, so every logger gets it. It is averaged over the same
+    steps, accumulated batches and processes as the loss.
+    """
+
+    def __init__(self) -> None:
+        self._warn = WarnOnce(__name__)
+
+    def on_train_begin(self, *events: Any, **kwargs: Any) -> None:
+        if trainer := self._find_trainer():
+            Hooks.of(trainer).notes.pop(self, None)
+
+    def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
+        self._watch(trainer).evaluation = TermTotals(trainer.args.logging_nan_inf_filter)
+
+    def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
+        watch = self._watch(trainer)
+        if trainer.is_in_train and torch.is_grad_enabled() and model_of(trainer).training:
+            return partial(self._see, trainer, watch.training, share_of_step(trainer))
+        if watch.evaluation is not None:
+            return partial(self._see, trainer, watch.evaluation, rows_that_count(trainer))
+        return None
+
+    def _training_logs(self, trainer: Trainer) -> dict[str, float]:
+        sums, scale = self._from_all_ranks(trainer, self._watch(trainer).training)
+        return {
+            name: _ratio(each.plain * scale[name] if name in scale else each.weighted, each.weight)
+            for name, each in sums.items()
+        }
+
+    def _evaluation_logs(self, trainer: Trainer) -> dict[str, float]:
+        watch = self._watch(trainer)
+        totals, watch.evaluation = watch.evaluation, None
+        sums, scale = self._from_all_ranks(trainer, totals) if totals else ({}, {})
+        return {name: _ratio(each.weighted * scale.get(name, 1), each.weight) for name, each in sums.items()}
+
+    def _watch(self, trainer: Trainer) -> _Watch:
+        notes = Hooks.of(trainer).notes
+        if self not in notes:
+            notes[self] = _Watch(TermTotals(trainer.args.logging_nan_inf_filter))
+        return notes[self]
+
+    def _see(self, trainer: Trainer, totals: TermTotals, weight: float, batch: Batch) -> None:
+        if batch.outputs is None:
+            self._warn(
+                "LossTermsCallback logs nothing, because it cannot see what the model returns. That is so "
+                "after model.compile(), and where compute_loss calls only parts of the model.",
+                level=logging.INFO,
+            )
+        try:
+            terms = scalar_terms(batch.outputs, batch.loss)
+            devices = 1 if batch.num_items is None else devices_sharing_the_count(trainer)
+            for name, term in terms.items():
+                # Trainer has multiplied its loss in place, and a lone term may be that very tensor.
+                is_the_loss = devices > 1 and term.data_ptr() == batch.loss.data_ptr()
+                totals.add(name, term.detach().float().mean() / (devices if is_the_loss else 1), weight)
+        except Exception as error:
+            self._warn(f"LossTermsCallback cannot read the model's output ({error!r}).", about="output")
+            return
+        watch, args = self._watch(trainer), trainer.args
+        is_split = batch.num_items is not None and (devices > 1 or args.gradient_accumulation_steps > 1)
+        if is_split and not terms.keys() <= watch.is_part.keys():
+            watch.undecided = batch._replace(outputs=None, loss=batch.loss.detach())
+
+    def _from_all_ranks(self, trainer: Trainer, totals: TermTotals) -> tuple[dict[str, Sums], dict[str, int]]:
+        """Return each term's sums, and for those that are parts of a mean, the factor that makes it whole."""
+        watch, sums = self._watch(trainer), dict[str, Sums]()
+        for of_rank in gather_between_cpus(totals.read(), trainer.args):
+            for name, more in of_rank.items():
+                sums[name] = Sums(*map(sum, zip(sums.get(name, (0, 0, 0)), more, strict=True)))
+        if sums and on_any_rank(watch.undecided is not None, trainer.args):
+            batch, watch.undecided = watch.undecided, None
+            can_try = not on_any_rank(batch is None or is_sharded(trainer), trainer.args)
+            tried = attempt_together(lambda: _parts(trainer, batch) if batch and can_try else {}, trainer.args)
+            if isinstance(tried, Exception):
+                self._warn(
+                    f"LossTermsCallback could not try the model ({tried!r}), so it takes the terms to be "
+                    "divided by num_items_in_batch, as the loss is.",
+                    level=logging.INFO,
+                )
+                tried = {}
+            watch.is_part = {name: not _ROUTER_TERM.search(name) for name in sums} | watch.is_part | tried
+        devices = devices_sharing_the_count(trainer)
+        return sums, {name: devices for name, is_part in watch.is_part.items() if is_part}
+
+
+def _parts(trainer: Trainer, batch: Batch) -> dict[str, bool]:
+    """Tell for each term whether the model divides it by num_items_in_batch, by trying two counts."""
+    model = model_of(trainer)
+
+    def terms_for(count: int) -> dict[str, torch.Tensor]:
+        given = {"num_items_in_batch": torch.tensor(count, device=batch.loss.device)}
+        with untouched_model(trainer), eval_mode(model), torch.no_grad():
+            outputs = model(**batch.inputs | (given if trainer.model_accepts_loss_kwargs else {}))
+            return scalar_terms(outputs, batch.loss)
+
+    one, many = terms_for(1), terms_for(4)
+    return {
+        name: bool(many[name].abs().sum() < 0.9 * term.abs().sum())
+        for name, term in one.items()
+        if name in many and term.abs().sum() > 0
+    }
+
+
+def _ratio(total: float, weight: float) -> float:
+    return total / weight if weight else math.nan

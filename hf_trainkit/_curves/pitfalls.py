@@ -1,0 +1,73 @@
+"""Settings that leave a curve out or make it untrue, each told once for a Trainer."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import Trainer
+
+from hf_trainkit._history.points import evaluation_prefix
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.loss_code import (
+    EVAL_LOSS_FIX,
+    LOSS_FACTOR_FIX,
+    describe_loss_factor,
+    loss_factor,
+    why_no_eval_loss,
+)
+from hf_trainkit._trainer.run import post_processes_predictions
+from hf_trainkit._trainer.subscriber import Subscriber, callbacks_of
+from hf_trainkit._trainer.warn_once import WarnOnce
+
+_NO_EVAL_LOSS = "no eval loss"
+
+
+def tell_of_settings(trainer: Trainer) -> None:
+    warn, evaluates = _voice(trainer), trainer.args.eval_strategy != "no"
+    if trainer.eval_dataset is not None and not evaluates and not trainer.state.is_hyper_param_search:
+        warn(
+            'There will be no eval curve: the Trainer has an eval set, but eval_strategy is "no". '
+            'For ten evaluations, set TrainingArguments(eval_strategy="steps", eval_steps=0.1).'
+        )
+    if _has_health_check(trainer):
+        return
+    try:
+        if (factor := loss_factor(trainer)) > 1:
+            warn(f"{describe_loss_factor(trainer, factor)} {LOSS_FACTOR_FIX}")
+        if evaluates and trainer.eval_dataset is not None and (reason := why_no_eval_loss(trainer)):
+            warn(f"{reason} {EVAL_LOSS_FIX}", about=_NO_EVAL_LOSS)
+    except Exception as error:
+        warn(f"Could not check how this Trainer computes its loss ({error!r}).", level=logging.INFO)
+
+
+def tell_of_missing_loss(trainer: Trainer, logs: Mapping[str, Any]) -> None:
+    """Some causes show only in an evaluation, since the collator may add or drop the labels."""
+    prefix = evaluation_prefix(logs)
+    if not prefix or not prefix.startswith("eval") or f"{prefix}_loss" in logs or trainer.eval_dataset is None:
+        return
+    if post_processes_predictions(trainer):
+        _voice(trainer)(
+            "The loss gets no eval curve, because this Trainer's eval rows carry no labels: it scores answers "
+            f"made by post_process_function. For an eval loss, add {_labels(trainer)} to the eval rows.",
+            about=_NO_EVAL_LOSS,
+            level=logging.INFO,
+        )
+    elif not _has_health_check(trainer):
+        _voice(trainer)(
+            f"Evaluations give no loss, so there is no {prefix}_loss to draw. Trainer computes one only for "
+            f"batches that hold {_labels(trainer)}. {EVAL_LOSS_FIX}",
+            about=_NO_EVAL_LOSS,
+        )
+
+
+def _labels(trainer: Trainer) -> str:
+    return " and ".join(trainer.label_names or ["labels"])
+
+
+def _voice(trainer: Trainer) -> WarnOnce:
+    """The TensorBoard and the W&B callback share it."""
+    return Hooks.of(trainer).notes.setdefault(__name__, WarnOnce(__name__))
+
+
+def _has_health_check(trainer: Trainer) -> bool:
+    return any(isinstance(each, Subscriber) and each._checks_the_loss for each in callbacks_of(trainer))

@@ -1,0 +1,73 @@
+"""Leaving a run's history in its output folder, so that it can be read with no checkpoint.
+
+`push_to_hub` uploads that folder, so unlike trainer_state.json this holds no logged text and no path.
+"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from hf_trainkit._files import replacing
+from hf_trainkit._history import settings, time_spent
+from hf_trainkit._history.history import flattened
+from hf_trainkit._history.points import as_number
+from hf_trainkit._history.run import RUN_FILE, RUN_FORMAT, load_run
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.run import run_folder
+from hf_trainkit._trainer.stored import STATE_KEY, stored_state
+from hf_trainkit._trainer.warn_once import WarnOnce
+
+_SHARED_STATES = ("version", "health", "tensorboard", settings.OWNER, time_spent.OWNER)
+
+
+def note_settings(trainer: Trainer) -> None:
+    """Keep the settings in the state, and so in every checkpoint."""
+    try:
+        stored = stored_state(trainer.state, settings.OWNER)
+        stored.clear()
+        stored.update(settings.live_settings(trainer))
+    except Exception as error:
+        _warn(trainer)(f"The run's settings cannot be read ({error!r}), so its report will lack them.")
+
+
+def keep_run(trainer: Trainer) -> None:
+    """Write the file, if this Trainer has trained: an evaluation alone must not replace a run's history."""
+    if not (trainer.args.should_save and trainer.state.max_steps and trainer.state.global_step):
+        return
+    file = Path(run_folder(trainer)) / RUN_FILE
+    try:
+        run = load_run(trainer)
+        ours = run.callback_states.get(STATE_KEY, {})
+        record = {
+            "version": RUN_FORMAT,
+            "global_step": run.last_step,
+            "max_steps": run.max_steps,
+            "best_global_step": run.best_step,
+            "facts": asdict(run.facts),
+            "stateful_callbacks": {STATE_KEY: _no_folders({k: ours[k] for k in _SHARED_STATES if k in ours})},
+            "log_history": list(map(_numbers, run.history)),
+        }
+        with replacing(file) as scratch:
+            scratch.write_text(json.dumps(record) + "\n", encoding="utf-8")
+    except Exception as error:
+        _warn(trainer)(f"Could not write {file} ({error}). trainer.save_state() saves the same history.")
+
+
+def _numbers(entry: dict[str, Any]) -> dict[str, Any]:
+    numbers = {str(key): value if type(value) is int else as_number(value) for key, value in flattened(entry).items()}
+    return {key: number for key, number in numbers.items() if number is not None}
+
+
+def _no_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _no_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_no_folders, value))
+    return settings.without_folders(value) if isinstance(value, str) else value
+
+
+def _warn(trainer: Trainer) -> WarnOnce:
+    return Hooks.of(trainer).notes.setdefault(__name__, WarnOnce(__name__))

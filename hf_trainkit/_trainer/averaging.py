@@ -1,0 +1,23 @@
+"""How Trainer averages its loss, so that other values can be averaged alike."""
+
+from transformers import Trainer
+
+
+def share_of_step(trainer: Trainer) -> float:
+    """Return the weight of the training batch under way. An epoch's last step may have fewer batches."""
+    batches = getattr(trainer, "current_gradient_accumulation_steps", None)
+    return 1 / (batches or trainer.args.gradient_accumulation_steps)
+
+
+def rows_that_count(trainer: Trainer) -> int:
+    """Return the weight of the eval batch under way. The last one may be short, or filled up with repeats."""
+    size, loading = trainer.args.eval_batch_size, trainer.accelerator.gradient_state
+    if loading.end_of_dataloader and loading.remainder > 0:
+        return min(max(loading.remainder - size * trainer.args.process_index, 0), size)
+    return size
+
+
+def devices_sharing_the_count(trainer: Trainer) -> int:
+    """Return how many devices' targets `num_items_in_batch` counts. Trainer multiplies the loss by this."""
+    args = trainer.args
+    return max(args.world_size, args.n_gpu) if args.average_tokens_across_devices else 1
