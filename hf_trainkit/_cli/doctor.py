@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 
 from hf_trainkit._health.diagnose import examine
-from hf_trainkit._history.run import Run
+from hf_trainkit._history.run import Run, as_path, has_history, load_run
 from hf_trainkit._text import counted, printable
 
 HAS_FINDINGS = 1
@@ -26,7 +26,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str]) -> int:
     options = build_parser().parse_args(argv)
-    run, findings = examine(options.run)
+    findings = examine(options.run).findings
+    path = as_path(options.run)
+    run = None if path.is_dir() and not has_history(path) else load_run(path)
     if options.json:
         print(json.dumps([asdict(finding) for finding in findings], indent=2))
     else:

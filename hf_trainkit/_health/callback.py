@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from hf_trainkit._health import stall
-from hf_trainkit._health.finding import CODES, NON_FINITE, Finding
+from hf_trainkit._health.finding import CODES, NON_FINITE, Examination, Finding
 from hf_trainkit._health.findings import RunFindings
 from hf_trainkit._health.monitor import Monitor
 from hf_trainkit._health.probes.base import LiveRun
@@ -76,6 +76,11 @@ class TrainingHealthCallback(Subscriber):
         self._watch: _Watch | None = None
         self.findings: list[Finding] = []
         self.stopped_by: Finding | None = None
+
+    @property
+    def examination(self) -> Examination:
+        """Return the findings so far, with the checks that have run and those that have not."""
+        return Examination(list(self.findings), CODES)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_watch": None}

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.finding import CODES, Examination, Finding
 from hf_trainkit._health.record import OWNER, RECORD_FILE, read_record, recorded_findings
 from hf_trainkit._health.rules import held_out, spike, training
 from hf_trainkit._history.history import History
-from hf_trainkit._history.run import Run, RunPath, as_path, has_history, load_run
+from hf_trainkit._history.run import Run, RunSource, as_path, has_history, is_trainer, load_run
 
 RULES = (
     training.non_finite_training,
@@ -26,22 +26,26 @@ _LANGUAGE_MODEL = re.compile(r"LM\b|LMHead|ConditionalGeneration")
 _PROBED = (training.zero_learning_rate, training.sudden_zero_loss)
 
 
-def diagnose(run: RunPath) -> list[Finding]:
+def diagnose(run: RunSource) -> list[Finding]:
     """Return what is wrong with a run, in the order of the steps. An empty list means that nothing showed.
 
     `run` is any Trainer's output folder, checkpoint or trainer_state.json. If TrainingHealthCallback
     watched the run, what it recorded is included. Raises ValueError for a missing, cut-off or foreign file.
     """
-    return examine(run)[1]
+    return examine(run).findings
 
 
-def examine(path: RunPath) -> tuple[Run | None, list[Finding]]:
-    """Return the run, or None if it stopped before its first checkpoint, and its findings."""
-    path = as_path(path)
-    record = path / RECORD_FILE
-    if record.is_file() and not has_history(path):
-        return None, read_record(record)
-    run = load_run(path)
+def examine(source: RunSource | Run) -> Examination:
+    """Return the findings of a Trainer, a path or a loaded run, with the checks that ran and did not."""
+    if isinstance(source, Run) or is_trainer(source):
+        run = source if isinstance(source, Run) else load_run(source)
+        record = Path()
+    else:
+        path = as_path(source)
+        record = path / RECORD_FILE
+        if record.is_file() and not has_history(path):
+            return Examination(read_record(record), CODES)
+        run = load_run(path)
     stored = _stored_record(run)
     found = recorded_findings(stored, run.state_file) if stored else []
     # It knows what happened after the last checkpoint, unless an earlier run in this folder left it.
@@ -54,7 +58,7 @@ def examine(path: RunPath) -> tuple[Run | None, list[Finding]]:
     # What the callback recorded comes first, but only the whole history says how a spike or a rise went on.
     outcomes = [finding for finding in shown if finding.code in ("loss-spike", "overfitting")]
     first_of_each = {finding.code: finding for finding in reversed(outcomes + found + shown)}
-    return run, sorted(first_of_each.values(), key=lambda finding: (finding.step, finding.code))
+    return Examination(sorted(first_of_each.values(), key=lambda each: (each.step, each.code)), CODES)
 
 
 def _stored_record(run: Run) -> Any:

@@ -1,9 +1,9 @@
 """What the health checks report."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from hf_trainkit._text import printable
+from hf_trainkit._text import counted, printable
 
 NON_FINITE = "non-finite"
 CODES = (
@@ -41,3 +41,27 @@ class Finding:
     def __str__(self) -> str:
         body = textwrap.indent(f"{self.evidence}\nFix: {self.fix}", "  ")
         return printable(f"{self.code} at step {self.step:,}\n{body}")
+
+
+@dataclass(frozen=True)
+class Examination:
+    """What was found, and what was looked for, so that silence means something.
+
+    Attributes:
+        findings: In the order of their steps.
+        checked: The codes that were looked for, whether or not they were found.
+        skipped: The reason for each code that was not, such as "there is no eval set".
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    checked: tuple[str, ...] = ()
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def coverage(self) -> str:
+        return f"{counted(len(self.checked), 'check')} ran, and {len(self.skipped):,} did not."
+
+    def skipped_by_reason(self) -> dict[str, list[str]]:
+        codes: dict[str, list[str]] = {}
+        for code, reason in self.skipped.items():
+            codes.setdefault(reason, []).append(code)
+        return codes

@@ -1,13 +1,17 @@
-"""Finding and reading the trainer_state.json of a run."""
+"""A run, from its trainer_state.json or from a live Trainer."""
 
 import json
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 from hf_trainkit._errors import InputError
+from hf_trainkit._history.facts import live_facts, saved_facts
+from hf_trainkit._history.history import History
+from hf_trainkit._history.meaning import Facts, Meaning
 
 _LARGEST_FILE = 2**30  # bytes
 STATE_FILE = "trainer_state.json"
@@ -17,21 +21,43 @@ _EXPECTED = f"Give an output folder, a checkpoint or a {STATE_FILE}."
 RunPath = str | os.PathLike[str]
 
 
+class TrainerLike(Protocol):
+    """A Trainer, as far as it can be described without importing torch."""
+
+    args: Any
+    state: Any
+    model: Any
+
+
+RunSource = RunPath | TrainerLike
+
+
 @dataclass(frozen=True)
 class Run:
     name: str
     output_dir: Path
-    state_file: Path
+    state_file: Path  # for a live Trainer, where save_state() would write it
     history: list[dict[str, Any]] = field(repr=False)  # every entry has an integer "step"
     best_step: int | None  # by metric_for_best_model, where that was set
     last_step: int
     max_steps: int | None
     callback_states: dict[str, Any] = field(repr=False)
+    facts: Facts = field(default_factory=Facts)
+
+    @cached_property
+    def meaning(self) -> Meaning:
+        return Meaning(History(self.history, self.best_step), self.facts)
 
 
-def load_run(path: RunPath) -> Run:
-    """Read an output folder, a checkpoint or a trainer_state.json. Raise InputError for anything else."""
-    path = as_path(path)
+def is_trainer(source: object) -> TypeGuard[TrainerLike]:
+    return hasattr(getattr(source, "state", None), "log_history") and hasattr(source, "args")
+
+
+def load_run(source: RunSource) -> Run:
+    """Read a Trainer, an output folder, a checkpoint or a trainer_state.json, or raise InputError."""
+    if is_trainer(source):
+        return _of_trainer(source)
+    path = as_path(source)
     if not path.is_dir():
         return _read(path)
     closing, checkpoints = path / STATE_FILE, _checkpoint_states(path)
@@ -50,9 +76,26 @@ def load_run(path: RunPath) -> Run:
         raise InputError(f"{error} The checkpoint before it is {checkpoints[-2].parent}.") from None
 
 
-def as_path(path: RunPath) -> Path:
+def _of_trainer(trainer: TrainerLike) -> Run:
+    state, folder = trainer.state, Path(os.path.abspath(trainer.args.output_dir))
+    return Run(
+        name=folder.name,
+        output_dir=folder,
+        state_file=folder / STATE_FILE,
+        history=[{"step": 0, **entry} for entry in state.log_history],
+        best_step=state.best_global_step,
+        last_step=state.global_step,
+        max_steps=state.max_steps or None,
+        callback_states=dict(state.stateful_callbacks or {}),
+        facts=live_facts(trainer),
+    )
+
+
+def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"A run is a path, such as trainer.args.output_dir, but got {type(path).__name__}.")
+        raise TypeError(
+            f"A run is a Trainer or the path of its output folder, but got {type(path).__name__}."
+        )
     return Path(os.path.expanduser(path))
 
 
@@ -63,6 +106,10 @@ def has_history(folder: Path) -> bool:
 def checkpoint_step(name: str) -> int | None:
     match = _CHECKPOINT.fullmatch(name)
     return int(match[1]) if match else None
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    return [checkpoint_step(file.parent.name) or 0 for file in _checkpoint_states(folder)]
 
 
 def _checkpoint_states(folder: Path) -> list[Path]:
@@ -97,15 +144,18 @@ def _read(file: Path) -> Run:
     output_dir = folder if checkpoint_step(folder.name) is None else folder.parent
     best_folder = re.split(r"[/\\]", str(state.get("best_model_checkpoint")).rstrip("/\\"))[-1]
     callback_states = state.get("stateful_callbacks")
+    best_step = _whole(state.get("best_global_step")) or checkpoint_step(best_folder)
+    last_step = _whole(state.get("global_step")) or (history[-1]["step"] if history else 0)
     return Run(
         name=output_dir.name if file.name == STATE_FILE else file.stem,
         output_dir=output_dir,
         state_file=file,
         history=history,
-        best_step=_whole(state.get("best_global_step")) or checkpoint_step(best_folder),
-        last_step=_whole(state.get("global_step")) or (history[-1]["step"] if history else 0),
+        best_step=best_step,
+        last_step=last_step,
         max_steps=_whole(state.get("max_steps")) or None,
         callback_states=callback_states if isinstance(callback_states, dict) else {},
+        facts=saved_facts(state, best_step, (folder, output_dir / f"checkpoint-{last_step}")),
     )
 
 

@@ -14,7 +14,6 @@ from matplotlib.lines import Line2D
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._files import replacing
-from hf_trainkit._history.history import History
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.run import Run, RunPath, as_path, load_run
 from hf_trainkit._history.series import Series
@@ -93,13 +92,13 @@ def _load(runs: RunPath | Iterable[RunPath]) -> list[_Plotted]:
     loaded = [load_run(path) for path in paths]
     plotted = []
     for path, run, name in zip(paths, loaded, _distinct_names(loaded), strict=True):
-        series = list(History(run.history, run.best_step))
+        series = list(run.meaning.history)
         if not any(line.group == CURVE for line in series):
             raise InputError(
                 f"{path} logged no loss or metric in its {run.last_step:,} steps. "
                 "Train with a smaller logging_steps (the default is 500), or with an eval_strategy."
             )
-        plotted.append(_Plotted(name, series, run.best_step or _lowest_eval_loss(series)))
+        plotted.append(_Plotted(name, series, run.meaning.best_step))
     return plotted
 
 
@@ -112,14 +111,6 @@ def _distinct_names(runs: list[Run]) -> list[str]:
         if len(set(names)) == len(names):
             return names
     return [f"{run.name} ({number})" for number, run in enumerate(runs, start=1)]
-
-
-def _lowest_eval_loss(series: list[Series]) -> int | None:
-    for line in series:
-        if line.held_out and line.metric == "loss" and len(line.steps) > 1:
-            finite = line.finite()
-            return finite.steps[finite.values.index(min(finite.values))] if finite.steps else None
-    return None
 
 
 def _panels(plotted: list[_Plotted], metrics: str | Sequence[str] | None) -> list[str]:

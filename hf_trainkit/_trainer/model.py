@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from transformers import Trainer
@@ -10,6 +11,13 @@ from transformers import Trainer
 def model_of(trainer: Trainer) -> torch.nn.Module:
     assert trainer.model is not None  # Trainer refuses to be built without one
     return trainer.model
+
+
+def inner_model(trainer: Trainer) -> torch.nn.Module:
+    """Return the model inside torch.compile's and PEFT's wrappers."""
+    model: Any = model_of(trainer)
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 @contextmanager

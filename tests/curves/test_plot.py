@@ -40,10 +40,10 @@ def test_real_run_has_a_panel_per_metric_with_train_and_eval_overlaid(tmp_path):
     assert figure.canvas.manager is None  # pyplot does not know it
 
 
-def test_best_step_is_trainers_own_or_else_the_lowest_eval_loss(folder):
-    assert [stars(axes) for axes in plot_curves(folder).axes] == [[(300, 0.5)], [(300, 0.7)]]
-    write_run(folder, training_logs(falling()), EVALS, best_global_step=400)
-    assert legend(plot_curves(folder)) == ["train", "eval", "best step (400)"]
+def test_best_step_is_trainers_own_or_else_the_best_by_the_main_metric(folder):
+    assert [stars(axes) for axes in plot_curves(folder).axes] == [[(400, 0.55)], [(400, 0.8)]]
+    write_run(folder, training_logs(falling()), EVALS, best_global_step=300)
+    assert legend(plot_curves(folder)) == ["train", "eval", "best step (300)"]
 
 
 def test_score_of_the_reloaded_best_model_is_not_drawn_at_the_last_step(folder):
