@@ -14,9 +14,10 @@ FLOORS = [
     {"_history", "_trainer"},
     {"_data", "_sinks"},
     {"_chats", "_curves", "_dialogue", "_health", "_length", "_report"},
+    {"_recommended"},
     {"_cli"},
 ]
-DOORS = {"_dialogue": {"_length.limit"}}
+DOORS = {"_dialogue": {"_length.limit"}, "_report": {"_health.diagnose", "_health.finding"}}
 PARTS = set().union(*FLOORS)
 HEAVY = {"accelerate", "datasets", "evaluate", "matplotlib", "tensorboard", "torch", "transformers", "wandb"}
 
@@ -51,7 +52,10 @@ def test_every_folder_has_a_place_in_the_order():
     [
         (["-c", "import hf_trainkit"], HEAVY),
         (["-m", "hf_trainkit", "--help"], HEAVY),
-        (["-c", "from hf_trainkit import diagnose, plot_curves, read_chats"], {"torch", "transformers"}),
+        (
+            ["-c", "from hf_trainkit import diagnose, plot_curves, read_chats, write_report"],
+            {"torch", "transformers"},
+        ),
     ],
 )
 def test_nothing_heavy_loads_before_it_is_needed(arguments, unwanted):

@@ -15,6 +15,7 @@ COMMANDS = {
     "finetune": "train a chatbot on your own chats",
     "chat": "talk to a trained bot",
     "prepare": "turn chat exports into a messages file",
+    "report": "write one page about a run, or compare several",
     "plot": "draw a run's train and eval curves",
     "doctor": "say what is wrong with a run",
     "backfill": "write combined TensorBoard curves for a finished run",

@@ -26,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--metrics",
         nargs="+",
         metavar="NAME",
-        help="the panels, such as: loss accuracy learning_rate (default: every loss and metric)",
+        help="the panels, such as: loss accuracy learning_rate (default: the 12 most important)",
     )
     parser.add_argument(
         "--smooth",
@@ -53,4 +53,6 @@ def main(argv: list[str]) -> int:
     figure = plot_curves(options.runs, metrics=options.metrics, smooth=options.smooth, tail=options.tail)
     save_figure(figure, options.output)
     print(f"Wrote {printable(str(options.output))}")
+    if figure.left_out:
+        print(printable(f"{figure.left_out} Choose the panels with --metrics."))
     return 0

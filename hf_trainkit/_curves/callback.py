@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerControl, TrainerState, TrainingArgument
 
 from hf_trainkit._curves.pitfalls import tell_of_missing_loss, tell_of_settings
 from hf_trainkit._history.history import History
-from hf_trainkit._history.points import Point, as_number, is_closing_summary
+from hf_trainkit._history.points import Point, as_number, evaluation_prefix, is_closing_summary
 from hf_trainkit._sinks.run_file import keep_run, note_settings
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.subscriber import Subscriber
@@ -80,7 +80,7 @@ class CurveCallback(Subscriber):
             if is_closing_summary(last) and "train_runtime" in logs:
                 logs = {**last, **logs}
         self._record(logs, args, state)
-        if "loss" not in logs and state.is_world_process_zero and (trainer := self._find_trainer()):
+        if evaluation_prefix(logs) and state.is_world_process_zero and (trainer := self._find_trainer()):
             if self._training:
                 tell_of_missing_loss(trainer, logs)
             else:

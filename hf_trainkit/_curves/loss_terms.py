@@ -109,7 +109,9 @@ class LossTermsCallback(Subscriber):
         if sums and on_any_rank(watch.undecided is not None, trainer.args):
             batch, watch.undecided = watch.undecided, None
             can_try = not on_any_rank(batch is None or is_sharded(trainer), trainer.args)
-            tried = attempt_together(lambda: _parts(trainer, batch) if batch and can_try else {}, trainer.args)
+            tried = attempt_together(
+                lambda: _parts(trainer, batch) if batch and can_try else {}, trainer.args
+            )
             if isinstance(tried, Exception):
                 self._warn(
                     f"LossTermsCallback could not try the model ({tried!r}), so it takes the terms to be "

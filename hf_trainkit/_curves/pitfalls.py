@@ -43,11 +43,16 @@ def tell_of_settings(trainer: Trainer) -> None:
 def tell_of_missing_loss(trainer: Trainer, logs: Mapping[str, Any]) -> None:
     """Some causes show only in an evaluation, since the collator may add or drop the labels."""
     prefix = evaluation_prefix(logs)
-    if not prefix or not prefix.startswith("eval") or f"{prefix}_loss" in logs or trainer.eval_dataset is None:
+    if (
+        not prefix
+        or not prefix.startswith("eval")
+        or f"{prefix}_loss" in logs
+        or trainer.eval_dataset is None
+    ):
         return
     if post_processes_predictions(trainer):
         _voice(trainer)(
-            "The loss gets no eval curve, because this Trainer's eval rows carry no labels: it scores answers "
+            "The loss gets no eval curve, because the eval rows carry no labels: Trainer scores answers "
             f"made by post_process_function. For an eval loss, add {_labels(trainer)} to the eval rows.",
             about=_NO_EVAL_LOSS,
             level=logging.INFO,

@@ -85,7 +85,9 @@ class ThroughputCallback(Subscriber):
                 clock.tokens.add(batch)
 
     def on_step_begin(self, *events: Any, **kwargs: Any) -> None:
-        if (clock := self._clock) and clock.step_began is None:  # a subclass's loop that draws its own batches
+        if (
+            clock := self._clock
+        ) and clock.step_began is None:  # a subclass's loop that draws its own batches
             clock.step_began = perf_counter()
 
     def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
@@ -227,12 +229,16 @@ def _advice(clock: _Clock, args: TrainingArguments) -> str:
         setting, is_on = length_grouping(args)
         wasted = spent.compute * spent.padding_share
         if len(clock.tokens.widths) == 1:
-            remedies["To compute less padding, pad each batch to its longest row, not to max_length."] = wasted
+            remedies["To compute less padding, pad each batch to its longest row, not to max_length."] = (
+                wasted
+            )
         elif not is_on:
             remedies[f"To compute less padding, set {setting}."] = wasted
     for rank, seconds in clock.lags.most_common(1):
         if seconds > _MUCH_LAG * stepping:
-            remedies[f"The others wait for rank {rank}: look at its device and its share of the data."] = seconds
+            remedies[f"The others wait for rank {rank}: look at its device and its share of the data."] = (
+                seconds
+            )
     whole = stepping + spent.evaluation + spent.saving
     if spent.evaluation > _MUCH_PAUSING * whole:
         remedies["To spend less on evaluation, evaluate less often or on fewer rows."] = spent.evaluation

@@ -93,9 +93,9 @@ class TrainMetricsCallback(Subscriber):
         if post_processes_predictions(trainer):
             score = None
             self._warn(
-                "TrainMetricsCallback logs only the loss, so the scores get no training curve. This Trainer's "
-                "post_process_function turns predictions into answers, and that needs the raw examples, which "
-                "training rows lack. To score some, prepare them as you do the eval set and pass them to "
+                "TrainMetricsCallback logs only the loss, so the scores get no training curve. The "
+                "Trainer's post_process_function needs the raw examples to make answers, and training "
+                "rows lack them. To score some, prepare them as you do the eval set and pass them to "
                 'trainer.evaluate(..., metric_key_prefix="train").'
             )
         with (

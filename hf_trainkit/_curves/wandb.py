@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -68,9 +69,7 @@ class CombinedWandbCallback(CurveCallback):
         self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
     ) -> None:
         stored = stored_state(state, "wandb")
-        self._logs_values = not (
-            trainer and any(isinstance(each, WandbCallback) for each in callbacks_of(trainer))
-        )
+        self._logs_values = not _reports_to_wandb(trainer)
         self._redrawn_in_part, self._is_due = -1, False
         if start is not Start.AFTER_EVALUATION:
             self._has_changed = {}
@@ -161,3 +160,34 @@ class CombinedWandbCallback(CurveCallback):
 
     def _on_failure(self, error: Exception) -> str:
         return f"CombinedWandbCallback cannot log to W&B ({error}). The run goes on."
+
+
+class WandbIfReportedCallback(CombinedWandbCallback):
+    """Draws only beside `report_to="wandb"`, so that it never starts a run or asks for an account."""
+
+    def _open(
+        self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
+    ) -> None:
+        self._run_id = None
+        others = [each for each in callbacks_of(trainer) if each is not self] if trainer else []
+        if _reports_to_wandb(trainer) and not any(isinstance(each, CombinedWandbCallback) for each in others):
+            super()._open(start, args, state, trainer)
+
+    def _record(self, entry: Mapping[str, Any] | None, args: TrainingArguments, state: TrainerState) -> None:
+        if self._run_id or state is not self._state:
+            super()._record(entry, args, state)
+
+    def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
+        if self._run_id:
+            super()._draw(points, args, state)
+
+    def _redraw(self, args: TrainingArguments, state: TrainerState) -> None:
+        if self._run_id:
+            super()._redraw(args, state)
+
+    def _drawable(self, points: list[Point]) -> list[Point]:
+        return [point for point in points if point.is_drawable]  # TensorBoard's callback tells of the others.
+
+
+def _reports_to_wandb(trainer: Trainer | None) -> bool:
+    return trainer is not None and any(isinstance(each, WandbCallback) for each in callbacks_of(trainer))

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from hf_trainkit._history.meaning import Facts
 from hf_trainkit._history.points import as_number
@@ -35,6 +35,11 @@ def live_facts(trainer: Any) -> Facts:
 
 def saved_facts(state: Mapping[str, Any], best_step: int | None, folders: Iterable[Path]) -> Facts:
     """training_args.bin is a pickle that needs torch, so only the JSON files are read."""
+    if isinstance(kept := state.get("facts"), dict):  # as the callbacks left them
+        kinds = get_type_hints(Facts)
+        return Facts(
+            **{name: value for name, value in kept.items() if isinstance(value, kinds.get(name, ()))}
+        )
     config: dict[str, Any] = {}
     adapter: dict[str, Any] = {}
     for folder in folders:

@@ -36,7 +36,9 @@ class Choice(NamedTuple):
 
 def key_metrics(meaning: Meaning) -> list[str]:
     """Return the loss and the metric by which the run is judged, as far as they were logged."""
-    judged = [line.metric for line in (meaning.main_metric, meaning.score()) if line and line.metric != "loss"]
+    judged = [
+        line.metric for line in (meaning.main_metric, meaning.score()) if line and line.metric != "loss"
+    ]
     logged = {line.metric for line in meaning.history}
     return [name for name in ("loss", *(judged or _OF_KIND.get(meaning.kind, ()))[:1]) if name in logged]
 

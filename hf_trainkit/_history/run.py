@@ -15,6 +15,8 @@ from hf_trainkit._history.meaning import Facts, Meaning
 
 _LARGEST_FILE = 2**30  # bytes
 STATE_FILE = "trainer_state.json"
+# What the callbacks leave at the end: a state's numbers, with no logged text and no paths.
+RUN_FILE, RUN_FORMAT = "trainkit_run.json", 1
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 _EXPECTED = f"Give an output folder, a checkpoint or a {STATE_FILE}."
 
@@ -60,6 +62,26 @@ def load_run(source: RunSource) -> Run:
     path = as_path(source)
     if not path.is_dir():
         return _read(path)
+    kept = path / RUN_FILE
+    if not kept.is_file():
+        return _latest_state(path)
+    states = [file for file in (path / STATE_FILE, *_checkpoint_states(path)) if file.is_file()]
+    if all(file.stat().st_mtime <= kept.stat().st_mtime for file in states):
+        return _read(kept)
+    # A later run, or save_state(). But copying a folder leaves its files' times in any order.
+    saved, ended = _latest_state(path), _read(kept)
+    return ended if _continues(ended, saved) else saved
+
+
+def _continues(later: Run, earlier: Run) -> bool:
+    def marks(run: Run) -> list[tuple[Any, ...]]:
+        return [(entry["step"], repr(entry.get("loss")), entry.get("eval_runtime")) for entry in run.history]
+
+    is_longer = later.max_steps == earlier.max_steps and len(later.history) > len(earlier.history) > 0
+    return is_longer and marks(later)[: len(earlier.history)] == marks(earlier)
+
+
+def _latest_state(path: Path) -> Run:
     closing, checkpoints = path / STATE_FILE, _checkpoint_states(path)
     if closing.is_file():
         run = _read(closing)
@@ -100,7 +122,9 @@ def as_path(path: object) -> Path:
 
 
 def has_history(folder: Path) -> bool:
-    return (folder / STATE_FILE).is_file() or bool(_checkpoint_states(folder))
+    return (
+        (folder / STATE_FILE).is_file() or (folder / RUN_FILE).is_file() or bool(_checkpoint_states(folder))
+    )
 
 
 def checkpoint_step(name: str) -> int | None:
@@ -134,6 +158,8 @@ def _read(file: Path) -> Run:
     history = state.get("log_history") if isinstance(state, dict) else None
     if not isinstance(history, list):
         raise InputError(f"{file} is not a Trainer's state: it has no log_history list. {_EXPECTED}")
+    if file.name == RUN_FILE and (_whole(state.get("version")) or 0) > RUN_FORMAT:
+        raise InputError(f"{file} was written by a newer hf_trainkit. Upgrade to read it.")
     for number, entry in enumerate(history, start=1):
         step = _whole(entry.get("step")) if isinstance(entry, dict) else None
         if step is None:
@@ -147,7 +173,7 @@ def _read(file: Path) -> Run:
     best_step = _whole(state.get("best_global_step")) or checkpoint_step(best_folder)
     last_step = _whole(state.get("global_step")) or (history[-1]["step"] if history else 0)
     return Run(
-        name=output_dir.name if file.name == STATE_FILE else file.stem,
+        name=output_dir.name if file.name in (STATE_FILE, RUN_FILE) else file.stem,
         output_dir=output_dir,
         state_file=file,
         history=history,

@@ -16,7 +16,9 @@ logger = get_logger(__name__)
 OWNER = "settings"  # the key of the record in a checkpoint
 Settings = dict[str, str]
 
-_SECRET = re.compile(r"(^|[._-])(token|key|apikey|auth\w*|pin|pwd?|pass|bearer|cookie)($|\.)|secret|passw|credential", re.I)
+_SECRET = re.compile(
+    r"(^|[._-])(token|key|apikey|auth\w*|pin|pwd?|pass|bearer|cookie)($|\.)|secret|passw|credential", re.I
+)
 _PRIVATE = re.compile(
     r"(^|\.)_|(dir|path|file|folder|checkpoint|url|uri|run_name|project|template|prompt|prefix|text|id2label"
     r"|label2id|_specific_params)($|\.)|(^|\.)(push_to_)?hub_|trackio|distributed_state",
@@ -58,7 +60,11 @@ def live_settings(trainer: Any) -> Settings:
 def saved_settings(folders: list[Path]) -> Settings:
     """Read what any Trainer saves beside a model, from the first folder that has each file."""
     values: dict[str, Any] = {}
-    for name, group in (("training_args.bin", ""), ("config.json", "config"), ("adapter_config.json", "adapter")):
+    for name, group in (
+        ("training_args.bin", ""),
+        ("config.json", "config"),
+        ("adapter_config.json", "adapter"),
+    ):
         if file := next((folder / name for folder in folders if (folder / name).is_file()), None):
             try:
                 if file.stat().st_size > _LARGEST_FILE:
@@ -88,7 +94,9 @@ def _flat(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
 def _spelled(value: Any, allowed: re.Pattern[str]) -> str | None:
     value = getattr(value, "value", value)  # an Enum's
     if isinstance(value, list | tuple | set) and len(value) <= 12:
-        items = [_spelled(item, allowed) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
+        items = [
+            _spelled(item, allowed) for item in (sorted(value, key=str) if isinstance(value, set) else value)
+        ]
         return None if None in items else ", ".join(map(str, items)) or "None"
     if isinstance(value, str):
         return value if allowed.fullmatch(value) and not _TOKEN.search(value) else None

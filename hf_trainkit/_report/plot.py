@@ -1,8 +1,9 @@
 """A figure of one or more runs: a panel per metric, with train and eval overlaid."""
 
+import io
 import math
-import os
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,33 +15,49 @@ from matplotlib.lines import Line2D
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._files import replacing
+from hf_trainkit._history.importance import choose_metrics
+from hf_trainkit._history.meaning import Meaning
 from hf_trainkit._history.points import CURVE, TRAIN
-from hf_trainkit._history.run import Run, RunPath, as_path, load_run
+from hf_trainkit._history.run import RunPath, as_path, load_run
 from hf_trainkit._history.series import Series
 from hf_trainkit._report.plot_lines import draw_series, mark_best, mark_non_finite, usual_gap
 from hf_trainkit._report.plot_style import BEST, NON_FINITE, Styles, dress_panel, label
+from hf_trainkit._report.runs import MOST_PANELS, Runs, as_list, distinct_names
+from hf_trainkit._text import printable
 
 _PANEL_INCHES = (3.9, 2.9)
+_SMALL_PANEL_INCHES = (2.75, 2.3)  # Twelve of these fit A4 and Letter.
 
 
 class _Plotted(NamedTuple):
     name: str
     series: list[Series]
     best_step: int | None
+    meaning: Meaning
+
+
+class CurvesFigure(Figure):
+    """Shows itself in a notebook, which an ordinary figure does only after `%matplotlib inline`."""
+
+    left_out = ""
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        self.savefig(picture := io.BytesIO(), format="png", dpi=160)
+        return picture.getvalue(), {"width": round(self.get_figwidth() * 90)}
 
 
 def plot_curves(
-    runs: RunPath | Iterable[RunPath],
+    runs: Runs,
     *,
     metrics: str | Sequence[str] | None = None,
     smooth: float = 0.0,
     tail: float = 1.0,
-) -> Figure:
+) -> CurvesFigure:
     """Draw the curves of one run or several. Keep the picture with `.savefig("curves.png")`.
 
     Args:
-        runs: Output folders, checkpoints or trainer_state.json files.
-        metrics: The panels, such as `["loss", "learning_rate"]`. By default every loss and metric.
+        runs: Trainers, output folders, checkpoints or trainer_state.json files.
+        metrics: The panels, such as `["loss", "learning_rate"]`. By default the 12 most important.
         smooth: From 0 (none) to below 1, as in TensorBoard. The raw line stays faintly visible.
         tail: The share of the steps to show, from the end: 0.5 leaves out the first half.
     """
@@ -49,23 +66,30 @@ def plot_curves(
     if not 0 < tail <= 1:
         raise InputError(f"tail is a share of the steps, above 0 and at most 1, but got {tail!r}.")
     plotted = _load(runs)
-    panels = _panels(plotted, metrics)
+    choice = choose_metrics([run.meaning for run in plotted], MOST_PANELS)
+    panels = _named_panels(plotted, metrics) if metrics else choice.shown
     shown = [line for run in plotted for line in run.series if line.metric in panels]
     first_step = (1 - tail) * max(line.steps[-1] for line in shown)
     splits = sorted(dict.fromkeys(line.split for line in shown), key=lambda split: split != TRAIN)
     styles = Styles([run.name for run in plotted], splits)
 
-    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3 if len(panels) <= 9 else 4
+    columns = (
+        len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3 if len(panels) <= MOST_PANELS else 4
+    )
     rows = math.ceil(len(panels) / columns)
-    width = max(_PANEL_INCHES[0] * columns, 5.2)
-    figure = Figure(figsize=(width, _PANEL_INCHES[1] * rows), dpi=200, layout="constrained")
+    width, height = _PANEL_INCHES if len(panels) <= 6 else _SMALL_PANEL_INCHES
+    figure = CurvesFigure(figsize=(max(width * columns, 5.2), height * rows), dpi=200, layout="constrained")
     marks: dict[str, Line2D] = {}
     for number, metric in enumerate(panels, start=1):
-        axes = figure.add_subplot(rows, columns, number, sharex=figure.axes[0] if figure.axes else None)
+        # The time to draw shared axes grows with the square of their number.
+        shared = figure.axes[0] if figure.axes and len(panels) <= MOST_PANELS else None
+        axes = figure.add_subplot(rows, columns, number, sharex=shared)
         dress_panel(axes, metric)
         for run in plotted:
             marks |= _draw_run(axes, run, metric, styles, smooth, first_step)
     _add_legend(figure, styles.legend() + list(marks.items()))
+    if not metrics and choice.left_out():
+        _add_note(figure, choice.left_out())
     return figure
 
 
@@ -85,39 +109,22 @@ def picture_format(path: Path) -> str:
     return suffix
 
 
-def _load(runs: RunPath | Iterable[RunPath]) -> list[_Plotted]:
-    paths = [runs] if isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable) else list(runs)
-    if not paths:
-        raise InputError("There is no run to plot. Give at least one output folder.")
-    loaded = [load_run(path) for path in paths]
-    plotted = []
-    for path, run, name in zip(paths, loaded, _distinct_names(loaded), strict=True):
-        series = list(run.meaning.history)
-        if not any(line.group == CURVE for line in series):
+def _load(runs: Runs) -> list[_Plotted]:
+    loaded = [load_run(source) for source in as_list(runs)]
+    for run in loaded:
+        if not any(line.group == CURVE for line in run.meaning.history):
             raise InputError(
-                f"{path} logged no loss or metric in its {run.last_step:,} steps. "
+                f"{run.output_dir} logged no loss or metric in its {run.last_step:,} steps. "
                 "Train with a smaller logging_steps (the default is 500), or with an eval_strategy."
             )
-        plotted.append(_Plotted(name, series, run.meaning.best_step))
-    return plotted
+    return [
+        _Plotted(name, list(run.meaning.history), run.meaning.best_step, run.meaning)
+        for run, name in zip(loaded, distinct_names(loaded), strict=True)
+    ]
 
 
-def _distinct_names(runs: list[Run]) -> list[str]:
-    for names in (
-        [run.name for run in runs],
-        [f"{run.output_dir.parent.name}/{run.name}" for run in runs],
-        [f"{run.name}, to step {run.last_step:,}" for run in runs],
-    ):
-        if len(set(names)) == len(names):
-            return names
-    return [f"{run.name} ({number})" for number, run in enumerate(runs, start=1)]
-
-
-def _panels(plotted: list[_Plotted], metrics: str | Sequence[str] | None) -> list[str]:
+def _named_panels(plotted: list[_Plotted], metrics: str | Sequence[str]) -> list[str]:
     series = [line for run in plotted for line in run.series]
-    if not metrics:
-        found = dict.fromkeys(line.metric for line in series if line.group == CURVE)
-        return sorted(found, key=lambda metric: metric != "loss")
     # "eval_accuracy", as the log spells it, means the panel "accuracy".
     known = {f"{line.split}_{line.metric}": line.metric for line in series}
     known |= {line.metric: line.metric for line in series}
@@ -165,3 +172,10 @@ def _add_legend(figure: Figure, entries: list[tuple[str, Line2D]]) -> None:
         handlelength=2.6,
         columnspacing=1.4,
     )
+
+
+def _add_note(figure: CurvesFigure, left_out: str) -> None:
+    figure.left_out = left_out
+    lines = textwrap.wrap(printable(left_out), int(figure.get_figwidth() * 15), max_lines=3)
+    figure.set_figheight(figure.get_figheight() + 0.15 * len(lines))
+    figure.supxlabel("\n".join(lines), fontsize=8, color="#555555", parse_math=False)

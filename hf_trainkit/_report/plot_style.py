@@ -7,10 +7,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from hf_trainkit._history.points import TRAIN
+from hf_trainkit._report.runs import COLORS
 from hf_trainkit._text import printable
 
-# Okabe and Ito's palette, less its yellow, which is too pale on white.
-_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = ("o", "s", "^", "D", "v", "P", "<", ">")
 _DASHES = ((0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)))
 _NEUTRAL = "#444444"
@@ -40,12 +39,12 @@ class Styles:
         shape = index if self.compares_runs else scored or 0
         return {
             "label": label(f"{run}: {split}" if self.compares_runs else split),
-            "color": _COLORS[index % len(_COLORS)],
+            "color": COLORS[index % len(COLORS)],
             "linestyle": "-" if scored is None else _DASHES[scored % len(_DASHES)],
             "linewidth": 1.2 if scored is None else 1.6,
             "marker": _MARKERS[shape % len(_MARKERS)] if self.compares_runs or scored is not None else None,
             "markersize": 4,
-            "markerfacecolor": "white" if scored is None else _COLORS[index % len(_COLORS)],
+            "markerfacecolor": "white" if scored is None else COLORS[index % len(COLORS)],
             "zorder": 2 if scored is None else 3,
         }
 
@@ -62,7 +61,7 @@ class Styles:
 
 
 def dress_panel(axes: Axes, metric: str) -> None:
-    axes.set_title(label(metric), fontsize=10)
+    axes.set_title(label(metric), fontsize=10 if len(metric) <= 30 else 7.5)
     axes.set_xlabel("step", fontsize=9)
     axes.tick_params(labelsize=8)
     axes.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))

@@ -57,7 +57,9 @@ def keep_run(trainer: Trainer) -> None:
 
 
 def _numbers(entry: dict[str, Any]) -> dict[str, Any]:
-    numbers = {str(key): value if type(value) is int else as_number(value) for key, value in flattened(entry).items()}
+    numbers = {
+        str(key): value if type(value) is int else as_number(value) for key, value in flattened(entry).items()
+    }
     return {key: number for key, number in numbers.items() if number is not None}
 
 

@@ -30,7 +30,9 @@ class WandbSink:
         for point in points:
             key = _key(f"{point.split}/{point.metric}")
             if point.group == SUMMARY:
-                self._run.summary[_key(point.metric) if point.split == TRAIN else f"final/{key}"] = point.value
+                self._run.summary[_key(point.metric) if point.split == TRAIN else f"final/{key}"] = (
+                    point.value
+                )
                 continue
             if key not in self._keys_with_axis:
                 self._keys_with_axis.add(key)
@@ -81,7 +83,9 @@ def _key(name: str) -> str:
 
 def _panel_name(metric: str) -> str:
     """W&B keeps a panel's table in a file of this name."""
-    escaped = re.sub(r'[\\:?"<>|\t\n]|\.(?=[./])|(?<![^/])/', lambda match: f"%{ord(match[0]):02X}", _key(metric))
+    escaped = re.sub(
+        r'[\\:?"<>|\t\n]|\.(?=[./])|(?<![^/])/', lambda match: f"%{ord(match[0]):02X}", _key(metric)
+    )
     return shortened(escaped, _LONGEST_PANEL_NAME)
 
 

@@ -1,0 +1,31 @@
+"""Every observer that needs no account, in one line."""
+
+from transformers import TrainerCallback
+
+from hf_trainkit._curves.loss_terms import LossTermsCallback
+from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
+from hf_trainkit._curves.throughput import ThroughputCallback
+from hf_trainkit._curves.train_metrics import TrainMetricsCallback
+from hf_trainkit._curves.wandb import WandbIfReportedCallback
+from hf_trainkit._health.callback import TrainingHealthCallback
+from hf_trainkit._length.callback import SequenceLengthGuardCallback
+from hf_trainkit._recommended.report import ReportCallback
+
+
+def recommended_callbacks() -> list[TrainerCallback]:
+    """Return new callbacks for `Trainer(callbacks=...)`, which leave the trained weights as they would be.
+
+    They are the TensorBoard curves, training metrics, loss terms, throughput, the length guard and the
+    health check, and W&B's curves if `report_to` names it. They leave report.html in the output folder,
+    and in a notebook they show the same view while the run trains.
+    """
+    return [
+        CombinedTensorBoardCallback(),
+        WandbIfReportedCallback(),
+        TrainMetricsCallback(),
+        LossTermsCallback(),
+        ThroughputCallback(),
+        SequenceLengthGuardCallback(),
+        TrainingHealthCallback(),
+        ReportCallback(),
+    ]
