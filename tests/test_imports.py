@@ -14,7 +14,7 @@ FLOORS = [
     {"_history", "_trainer"},
     {"_data", "_sinks"},
     {"_chats", "_curves", "_dialogue", "_health", "_length", "_report"},
-    {"_recommended"},
+    {"_finetune", "_recommended"},
     {"_cli"},
 ]
 DOORS = {"_dialogue": {"_length.limit"}, "_report": {"_health.diagnose", "_health.finding"}}

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from hf_trainkit._errors import FileError
 from hf_trainkit._text import printable
 
 
@@ -51,7 +52,10 @@ def main(argv: list[str]) -> int:
 
     picture_format(options.output)
     figure = plot_curves(options.runs, metrics=options.metrics, smooth=options.smooth, tail=options.tail)
-    save_figure(figure, options.output)
+    try:
+        save_figure(figure, options.output)
+    except OSError as error:
+        raise FileError(f"Cannot write {options.output}: {error.strerror}. Give -o another path.") from error
     print(f"Wrote {printable(str(options.output))}")
     if figure.left_out:
         print(printable(f"{figure.left_out} Choose the panels with --metrics."))

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerControl, TrainerState, TrainingArgument
 
 from hf_trainkit._curves.at_a_glance import AtAGlance
 from hf_trainkit._curves.callback import CurveCallback, Start
+from hf_trainkit._errors import FileError
 from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.meaning import Facts
 from hf_trainkit._history.points import TRAIN, Point
@@ -67,7 +68,7 @@ class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
         try:
             super().on_train_begin(args, state, control, **kwargs)
         except WRITE_ERRORS as error:
-            raise OSError(
+            raise FileError(
                 f"CombinedTensorBoardCallback cannot write to {self._run.root} ({error}). "
                 "Pass a writable folder as log_dir."
             ) from error

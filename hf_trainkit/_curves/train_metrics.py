@@ -9,6 +9,7 @@ from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._data.rows import fixed_sample, is_stream
 from hf_trainkit._data.snapshot import CannotUndo
 from hf_trainkit._data.untouched import untouched, untouched_model
+from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.ranks import attempt_together, from_every_rank, is_distributed, is_main_process
@@ -27,7 +28,7 @@ class TrainMetricsCallback(Subscriber):
 
     def __init__(self, num_examples: int = 512) -> None:
         if isinstance(num_examples, bool) or not isinstance(num_examples, int) or num_examples < 1:
-            raise ValueError(f"num_examples must be a whole number of at least 1, but is {num_examples!r}.")
+            raise InputError(f"num_examples must be a whole number of at least 1, but is {num_examples!r}.")
         self.num_examples = num_examples
         self._warn = WarnOnce(__name__)
         self._is_hooked = False

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.fast.route import LOSS_ONLY, install_fast_path
+from hf_trainkit._errors import InputError
 from hf_trainkit._trainer.labels import IGNORED
 
 
@@ -46,13 +47,13 @@ class DialogueCollator:
 
 def _ids_and_labels(row: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
     if "input_ids" not in row or "labels" not in row:
-        raise ValueError(
+        raise InputError(
             f"DialogueCollator needs rows with input_ids and labels, but got one with {list(row)}. "
             "Pass the dialogues through encode_dialogues(dialogues, tokenizer) first."
         )
     ids, labels = (torch.as_tensor(row[key], dtype=torch.long) for key in ("input_ids", "labels"))
     if ids.ndim != 1 or ids.shape != labels.shape:
-        raise ValueError(
+        raise InputError(
             f"A row has input_ids of shape {tuple(ids.shape)} and labels of shape {tuple(labels.shape)}. "
             "They must be flat and equally long, as encode_dialogues makes them."
         )

@@ -11,13 +11,16 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from hf_trainkit import Chatbot, encode_dialogues
-from hf_trainkit._cli.finetuning.data import split_dialogues
-from hf_trainkit._cli.finetuning.model import load
-from hf_trainkit._cli.finetuning.options import build_parser, training_arguments
-from hf_trainkit._cli.finetuning.progress import RunNotes
+from hf_trainkit._cli.finetune import build_parser, settings_from
 from hf_trainkit._cli.main import main
+from hf_trainkit._finetune.data import split_dialogues
+from hf_trainkit._finetune.model import load
+from hf_trainkit._finetune.progress import RunNotes
+from hf_trainkit._finetune.settings import training_arguments
 from tests.support.bots import everyday_dialogues, fresh_wandb, notes_of, save_base_model, write_dialogues
 from tests.support.curves import wandb_runs
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -232,12 +235,29 @@ def test_demo_trains_on_the_bundled_dialogues(base, tmp_path, monkeypatch, capsy
         (["--model", __file__], "Cannot load --model"),
         (["--output_dir", __file__], "is a file"),
         (["--resume_from_checkpoint", "elsewhere"], "not a checkpoint"),
+        (["--seed", -1], "--seed must be"),
+        (["--save_steps", 3, "--load_best_model_at_end"], "round multiple"),
+        (["--output_dir", f"{__file__}/bot"], "Cannot write to"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_no_folder(finetune, tmp_path, capsys, flags, expected):
     assert finetune(tmp_path / "bot", *flags) == 2
     assert expected in capsys.readouterr().err
     assert not (tmp_path / "bot").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--adam_beta1", 2], "beta"),
+        (["--lr_scheduler_type", "cosine_with_min_lr"], "min_lr"),
+        (["--dataloader_persistent_workers"], "num_workers"),
+        (["--report_to", "abacus"], "abacus"),
+    ],
+)
+def test_flags_that_trainer_refuses_late_get_one_message(finetune, tmp_path, capsys, flags, expected):
+    assert finetune(tmp_path, *flags) == 2
+    assert expected in capsys.readouterr().err.partition("Trainer refuses these flags")[2]
 
 
 @pytest.mark.parametrize(
@@ -254,7 +274,8 @@ def test_bad_input_gets_one_message_and_leaves_no_folder(finetune, tmp_path, cap
     ],
 )
 def test_defaults_give_way_to_trainers_flags(flags, keeps_best):
-    args = training_arguments(build_parser().parse_args(["chats", "--output_dir", "out", *flags.split()]))
+    options = build_parser().parse_args(["chats", "--output_dir", "out", *flags.split()])
+    args = training_arguments(settings_from(options))
     assert args.load_best_model_at_end == keeps_best
     assert args.optim == "adamw_torch_fused"
 
