@@ -81,12 +81,14 @@ def _per_class(names: Iterable[str]) -> set[str]:
     def family(name: str) -> str:
         if _OVERALL.search(name):
             return ""
-        if numbered := re.fullmatch(r"(.+?)[_/@]?\d+", name):
-            return numbered[1]
-        if scored := re.fullmatch(r"(iou|accuracy|acc|f1|precision|recall|dice|map|mar)[_/].+", name):
-            return f"{scored[1]}_"
-        ending = re.fullmatch(r".+[_/](f1|f1-score|precision|recall|accuracy|acc|iou|number|support)", name)
-        return f"_{ending[1]}" if ending else ""
+        if ending := re.fullmatch(
+            r".+[_/](f1|f1-score|precision|recall|accuracy|acc|iou|number|support)", name
+        ):
+            return f"_{ending[1]}"
+        if start := re.fullmatch(r"(iou|accuracy|acc|f1|precision|recall|dice|map|mar)[_/].+", name):
+            return f"{start[1]}_"
+        numbered = re.fullmatch(r"(.+?)[_/@]?\d+", name)
+        return numbered[1] if numbered else ""
 
     families = {name: family(name) for name in names}
     sizes = Counter(families.values())

@@ -11,7 +11,8 @@ from hf_trainkit._history.series import Series
 
 _MOST_POINTS = 300
 _MOST_DOTS = 25
-_CALM_POINTS = 60  # A line with over twice as many is drawn faintly, under this many means.
+_DENSE = 90  # A line of more points is drawn faintly, under its means.
+_MOST_MEANS, _FEWEST_IN_MEAN = 60, 8
 _LARGEST = 1e300  # Beyond this, the span of an axis would overflow.
 
 
@@ -80,7 +81,7 @@ def chart(title: str, lines: Sequence[Drawn], findings: Sequence[tuple[int, int]
     ]
     drawn.y_ticks = [Mark(0, y(value), _tick_label(value)) for value in _ticks(low, high)]
     for series, pen, best_step in lines:
-        thin, is_dense = series.thinned(_MOST_POINTS), len(series.steps) > 2 * _CALM_POINTS
+        thin, is_dense = series.thinned(_MOST_POINTS), len(series.steps) > _DENSE
         is_calmed = is_dense and series.metric != "learning_rate"
         drawn.strokes.append(Stroke(path(thin.steps, thin.values), pen, is_calmed))
         if is_calmed:
@@ -113,7 +114,8 @@ def chart(title: str, lines: Sequence[Drawn], findings: Sequence[tuple[int, int]
 
 
 def _means(series: Series) -> tuple[list[float], list[float]]:
-    bounds = list(pairwise(len(series.steps) * part // _CALM_POINTS for part in range(_CALM_POINTS + 1)))
+    count = min(len(series.steps) // _FEWEST_IN_MEAN, _MOST_MEANS)
+    bounds = list(pairwise(len(series.steps) * part // count for part in range(count + 1)))
     steps = [fmean(series.steps[start:stop]) for start, stop in bounds]
     return steps, [sum(series.values[start:stop]) / (stop - start) for start, stop in bounds]
 

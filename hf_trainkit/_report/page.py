@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from hf_trainkit._errors import InputError
+from hf_trainkit._errors import FileError, InputError
 from hf_trainkit._files import replacing
 from hf_trainkit._health.diagnose import examine
 from hf_trainkit._history.importance import choose_metrics
@@ -53,8 +53,13 @@ def summarize(runs: Runs, *, is_training: bool = False) -> list[Summary]:
 
 def write_page(summaries: list[Summary], file: Path) -> None:
     page = _render("page.html", summaries, in_notebook=False)
-    with replacing(file) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+    try:
+        with replacing(file) as scratch:
+            scratch.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise FileError(
+            f"Cannot write {file}: {error.strerror}. Name a file in a writable folder."
+        ) from error
 
 
 def notebook_view(summaries: list[Summary]) -> str:

@@ -4,10 +4,10 @@ The Trainer's class, model, datasets and collator stay as they are. Only the met
 needs are wrapped, and they are put back once the last one has left the Trainer's callbacks.
 """
 
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from time import perf_counter
 from typing import Any, SupportsIndex
 
 import torch
@@ -175,7 +175,7 @@ def _fetch(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    began = time.perf_counter()
+    began = perf_counter()
     epoch_iterator = timed = _Timed(epoch_iterator)
     # A subclass's own method might take fewer batches than were drawn for it.
     if _needs_lockstep(subscribers) and type(trainer).get_batch_samples is Trainer.get_batch_samples:
@@ -197,11 +197,11 @@ class _Timed:
         return self
 
     def __next__(self) -> Any:
-        start = time.perf_counter()
+        start = perf_counter()
         try:
             return next(self._batches)
         finally:
-            self.seconds += time.perf_counter() - start
+            self.seconds += perf_counter() - start
 
 
 def _needs_lockstep(subscribers: list[Subscriber]) -> bool:

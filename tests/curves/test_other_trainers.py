@@ -2,6 +2,7 @@ import pytest
 from datasets import Dataset
 from tokenizers import Tokenizer, models
 from transformers import (
+    BertForQuestionAnswering,
     GPT2Config,
     GPT2LMHeadModel,
     PreTrainedTokenizerFast,
@@ -9,12 +10,13 @@ from transformers import (
     Seq2SeqTrainingArguments,
     T5Config,
     T5ForConditionalGeneration,
+    Trainer,
     set_seed,
 )
 
 from hf_trainkit import CombinedTensorBoardCallback, TrainMetricsCallback
 from tests.support.curves import LOSS, logged, runs_under, steps, warnings_in, written
-from tests.support.trainers import classification_rows, same_weights, training_arguments
+from tests.support.trainers import classification_rows, same_weights, tiny_classifier, training_arguments
 
 
 def token_rows(count, seed, *columns):
@@ -74,3 +76,34 @@ def test_sft_trainers_own_metrics_go_to_the_set_that_they_were_measured_on(tmp_p
     assert steps(written(tmp_path / "tb/train_sample")["combined/mean_token_accuracy"]) == [4, 8]
     assert same_weights(plain.model, drawn.model)
     assert warnings_in(caplog) == []
+
+
+def test_question_answering_is_told_why_it_has_no_overlay(tmp_path, caplog):
+    class QuestionAnsweringTrainer(Trainer):
+        def post_process_function(self, logits):
+            return {"answers": logits[0].argmax(-1)}
+
+        def evaluate(self, eval_dataset=None, ignore_keys=None, metric_key_prefix="eval"):
+            loader = self.get_eval_dataloader(eval_dataset)
+            score, self.compute_metrics = self.compute_metrics, None
+            output = self.evaluation_loop(loader, description="Evaluation", metric_key_prefix="eval")
+            self.compute_metrics = score
+            metrics = score(self.post_process_function(output.predictions)) | {"eval_runtime": 1.0}
+            self.log(metrics)
+            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+            return metrics
+
+    rows = token_rows(16, 0, "input_ids")
+    QuestionAnsweringTrainer(
+        BertForQuestionAnswering(tiny_classifier().config),
+        training_arguments(tmp_path),
+        train_dataset=rows.add_column("start_positions", [1] * 16).add_column("end_positions", [2] * 16),
+        eval_dataset=rows,
+        compute_metrics=lambda made: {"eval_exact_match": float((made["answers"] == 1).mean())},
+        callbacks=[CombinedTensorBoardCallback(tmp_path / "tb"), TrainMetricsCallback(8)],
+    ).train()
+    assert steps(written(tmp_path / "tb/eval")["combined/exact_match"]) == [4, 8]
+    assert steps(written(tmp_path / "tb/train_sample")[LOSS]) == [4, 8]
+    (warning,) = warnings_in(caplog)
+    assert "post_process_function needs the raw examples" in warning
+    assert sum("add start_positions and end_positions" in message for message in caplog.messages) == 1

@@ -95,7 +95,7 @@ def test_long_history_is_thinned_but_keeps_its_spike(tmp_path):
 
 
 def test_odd_names_and_values_are_drawn(tmp_path):
-    scores = eval_logs(**{"$\\cost$": [1, 2], "report": ["text", {"a": 1}], "_private": [None, 1]})
+    scores = eval_logs(**{"$\\cost$": [1, 2], "report": ["text", [{"a": 1}]], "_private": [None, 1]})
     figure = plot_curves([write_run(tmp_path / name, scores) for name in ("_a", "$b^$")])
     figure.savefig(io.BytesIO(), format="svg")
     assert len(figure.axes) == 2
@@ -119,3 +119,17 @@ def test_bad_options_are_refused(folder, options, message):
 def test_run_with_nothing_to_draw_says_why(tmp_path):
     with pytest.raises(ValueError, match="smaller logging_steps"):
         plot_curves(write_run(tmp_path, closing_summary(30)))
+
+
+def test_the_default_figure_fits_a_page_leads_with_what_matters_and_names_the_rest(tmp_path):
+    classes = {f"C{n}_{score}": [0.1, n / 200] for n in range(160) for score in ("f1", "precision", "recall")}
+    scores = eval_logs(rows_seen=[9, 9], **classes, overall_recall=[0.2, 0.3], overall_f1=[0.2, 0.4])
+    figure = plot_curves(write_run(tmp_path, training_logs(falling()), scores))
+    assert [axes.get_title() for axes in figure.axes] == ["loss", "overall_f1", "overall_recall"]
+    assert "480 further metrics (C0_f1, " in figure.get_supxlabel()
+    assert "1 constant (rows_seen)" in figure.left_out
+    many = {f"metric_{letter}": falling() for letter in "abcdefghijklmnopqrst"}
+    figure = plot_curves(write_run(tmp_path, training_logs(falling(), **many, reward=falling())))
+    assert [axes.get_title() for axes in figure.axes][:3] == ["loss", "reward", "metric_a"]
+    assert len(figure.axes) == 12
+    assert (figure.get_size_inches() <= (8.27, 11)).all()

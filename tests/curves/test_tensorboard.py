@@ -6,11 +6,13 @@ import numpy as np
 import optuna
 import pytest
 import torch
+from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.tensorboard import SummaryWriter
 
-from hf_trainkit import CombinedTensorBoardCallback
+from hf_trainkit import CombinedTensorBoardCallback, LossTermsCallback, TrainingHealthCallback
 from tests.support.curves import LOSS, At, logged, runs_under, steps, warnings_in, written
 from tests.support.health import AfterStep, poison
+from tests.support.loss_terms import TwoTerms
 from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
 
 
@@ -82,13 +84,13 @@ def test_the_users_own_numbers_and_strings_appear(make, tb, caplog):
     train = written(tb / "train")
     assert [train[f"combined/{key}"] for key in "abc"] == [[(3, 1)], [(3, 2)], [(3, 3)]]
     assert written(tb / "eval")["combined/a"] == [(3, 4)]
-    assert train["text/note"] == [(3, r"so far \ud800")]
+    assert train["text/note"] == [(3, r"    so far \ud800")]
     assert warnings_in(caplog) == []
 
 
 def test_other_values_get_one_warning_per_key_and_checkpoints_still_save(make, tb, caplog):
     def log():
-        trainer.log({"matrix": np.eye(2), "pair": torch.ones(2), "table": {"a": 1}, "nothing": None})
+        trainer.log({"matrix": np.eye(2), "pair": torch.ones(2), "table": [{"a": 1}], "nothing": None})
 
     trainer = make(At(1, log), At(3, log), save_strategy="steps", save_steps=4)
     trainer.train()
@@ -156,7 +158,7 @@ def test_a_wrong_argument_is_named(arguments):
     [({"eval_steps": 3, "max_steps": 9}, [3, 6, 9]), ({"eval_strategy": "epoch", "max_steps": 32}, [16, 32])],
 )
 def test_every_evaluation_has_a_training_point(make, tb, arguments, expected):
-    make(logging_steps=500, **arguments).train()
+    make(logging_strategy="no", **arguments).train()
     assert steps(written(tb / "train")[LOSS]) == steps(written(tb / "eval")[LOSS]) == expected
 
 
@@ -247,3 +249,87 @@ def test_a_nan_that_trainer_logs_as_zero_is_drawn_as_nan(tmp_path):
         True,
         True,
     ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"max_steps": 3}, [1, 2, 3]),
+        ({"max_steps": 32}, [*range(3, 31, 3), 32]),
+        ({"max_steps": 12, "logging_steps": 100}, [*range(1, 13)]),
+        ({"max_steps": 12, "logging_steps": 5}, [5, 10]),
+    ],
+)
+def test_a_short_run_gets_about_ten_points_and_a_word_on_its_unused_eval_set(
+    make, tb, caplog, arguments, expected
+):
+    make(**{"logging_steps": 500, "eval_strategy": "no"} | arguments).train()
+    assert steps(written(tb / "train")[LOSS]) == expected
+    (warning,) = warnings_in(caplog)
+    assert 'eval_strategy="steps"' in warning
+
+
+class TakesAnyKeyword(torch.nn.Module):
+    """Trainer finds no label argument here, and expects the loss to be divided by num_items_in_batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = tiny_classifier()
+
+    def forward(self, **batch):
+        logits = self.inner(input_ids=batch["input_ids"]).logits
+        return {"loss": torch.nn.functional.cross_entropy(logits, batch["labels"]), "logits": logits}
+
+
+@pytest.mark.parametrize("others", [[], [TrainingHealthCallback]], ids=["alone", "with the health check"])
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({}, "give no loss"),
+        ({"label_names": ["labels"], "gradient_accumulation_steps": 4}, "4 times too large"),
+    ],
+)
+def test_a_missing_or_multiplied_loss_is_told_once(make, caplog, others, arguments, words):
+    make(*others, trainer={"model": TakesAnyKeyword()}, remove_unused_columns=False, **arguments).train()
+    assert sum(words in warning for warning in warnings_in(caplog)) == 1
+
+
+def test_nested_scores_become_curves_and_the_main_one_leads_across_a_resume(make, tb, caplog):
+    def seqeval(scored):
+        return {"PER": {"f1": np.float32(0.5), "number": np.int64(3)}, "overall_f1": 0.25}
+
+    arguments = {"trainer": {"compute_metrics": seqeval}, "save_strategy": "steps", "save_steps": 4}
+    make(max_steps=4, **arguments).train()
+    make(**arguments).train(resume_from_checkpoint=True)
+    train, evaluated = written(tb / "train"), written(tb / "eval")
+    assert evaluated["combined/PER/f1"] == [(4, 0.5), (8, 0.5)]
+    assert sorted(evaluated)[:3] == ["at_a_glance/loss", "at_a_glance/overall_f1", "combined/PER/f1"]
+    assert evaluated["at_a_glance/overall_f1"] == [(4, 0.25), (8, 0.25)]
+    assert train["at_a_glance/loss"] == train[LOSS]
+    assert steps(train[LOSS]) == [2, 4, 6, 8]
+    assert warnings_in(caplog) == []
+
+
+def test_text_stays_text_and_an_odd_name_costs_no_curve(make, tb):
+    rows = classification_rows(4)
+    trainer = make(trainer={"eval_dataset": dict.fromkeys(["é" * 300, "é" * 301, "ok"], rows)}, max_steps=4)
+    trainer.train()
+    trainer.log({"note": "2*3*4 __init__ <b>x</b>\n\n![i](y.png)"})
+    assert [steps(written(tb / run)[LOSS]) for run in runs_under(tb)] == [[4], [4], [4], [2, 4]]
+    shown = markdown_to_safe_html(written(tb / "train")["text/note"][0][1])
+    assert "2*3*4 __init__ &lt;b&gt;x&lt;/b&gt;\n\n![i](y.png)" in shown
+
+
+def test_the_trials_of_a_search_share_a_folder_and_keep_their_objective(tmp_path, monkeypatch):
+    dates = map(str, range(9))
+    monkeypatch.setattr("hf_trainkit._curves.tensorboard.dated_name", lambda: next(dates))
+    parts = {"model_init": lambda: TwoTerms(), "compute_metrics": None}
+    trainer = classifier_trainer(
+        tmp_path, [CombinedTensorBoardCallback, LossTermsCallback], trainer=parts, max_steps=4
+    )
+    best = trainer.hyperparameter_search(lambda trial: {}, backend="optuna", n_trials=2)
+    assert runs_under(tmp_path / "runs") == [
+        f"0/trial-{n}/{split}" for n in (0, 1) for split in ("eval", "train")
+    ]
+    assert "eval_penalty" in trainer.state.log_history[-2]
+    assert best.objective == trainer.state.log_history[-2]["eval_loss"]

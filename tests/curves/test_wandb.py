@@ -5,7 +5,7 @@ import pytest
 import wandb
 from transformers import TrainerCallback
 
-from hf_trainkit import CombinedWandbCallback, TrainMetricsCallback
+from hf_trainkit import CombinedWandbCallback, TrainMetricsCallback, recommended_callbacks
 from hf_trainkit._curves.wandb import MAX_PANELS, REDRAWS_PER_RUN
 from hf_trainkit._sinks.wandb import POINTS_PER_CURVE, ROWS_PER_PANEL
 from tests.support.curves import At, Crash, crash, logged, steps, wandb_runs, warnings_in
@@ -73,7 +73,44 @@ def test_it_never_finishes_the_users_run(tmp_path, finished_runs):
     assert steps(run.panels("loss")[-1]["train"]) == [2, 4]
 
 
-def test_a_resume_continues_its_run_and_a_fresh_start_does_not(tmp_path, finished_runs):
+@pytest.fixture
+def as_if_online(monkeypatch):
+    monkeypatch.setattr("hf_trainkit._curves.wandb.is_offline", lambda: False)
+
+
+def test_an_offline_resume_is_a_whole_run_under_a_new_id(tmp_path, finished_runs):
+    saving = {"save_strategy": "steps", "save_steps": 4}
+    classifier_trainer(tmp_path, [CombinedWandbCallback], max_steps=4, **saving).train()
+    (first,) = finished_runs()
+    trainer = classifier_trainer(tmp_path, [CombinedWandbCallback], **saving)
+    trainer.train(resume_from_checkpoint=True)
+    (second,) = (run for run in finished_runs() if run.id != first.id)
+    assert second.values("train/loss") == logged(trainer.state.log_history, "loss")
+    assert steps(second.values("eval/accuracy")) == [4, 8]
+
+
+@pytest.mark.slow
+def test_the_recommended_callbacks_draw_there_only_when_the_run_reports_there(
+    tmp_path, finished_runs, caplog
+):
+    classifier_trainer(tmp_path, recommended_callbacks(), max_steps=2).train()
+    assert wandb.run is None
+    odd = ["a*b", "x" * 300, "../up", "é: \ud800?"]
+    parts = {"compute_metrics": lambda scored: {"PER": {"f1": 0.5}}}
+    trainer = classifier_trainer(tmp_path, recommended_callbacks(), trainer=parts, report_to="wandb")
+    trainer.train()
+    wandb.finish()
+    parts = {"compute_metrics": lambda scored: dict.fromkeys(odd, 1.0)}
+    classifier_trainer(tmp_path, [CombinedWandbCallback], trainer=parts, max_steps=4).train()
+    alone, reported = sorted(finished_runs(), key=lambda run: len(run.values("train/loss")))
+    assert reported.panels("loss")[-1]["eval"] == logged(trainer.state.log_history, "eval_loss")
+    assert reported.panels("PER/f1")[-1]["eval"] == [(4, 0.5), (8, 0.5)]
+    assert steps(reported.values("train/speed/padding_share")) == [2, 4, 6, 8]
+    assert steps(alone.panels("loss")[-1]["eval"]) == [4]
+    assert not [warning for warning in warnings_in(caplog) if "W&B" in warning]
+
+
+def test_a_resume_continues_its_run_and_a_fresh_start_does_not(tmp_path, finished_runs, as_if_online):
     def make(*callbacks):
         return classifier_trainer(
             tmp_path, [CombinedWandbCallback, *callbacks], save_strategy="steps", save_steps=4
@@ -91,7 +128,9 @@ def test_a_resume_continues_its_run_and_a_fresh_start_does_not(tmp_path, finishe
     assert continued.panels("loss")[-1]["train"] == logged(trainer.state.log_history, "loss")
 
 
-def test_a_run_that_cannot_be_continued_is_replaced(tmp_path, finished_runs, monkeypatch, caplog):
+def test_a_run_that_cannot_be_continued_is_replaced(
+    tmp_path, finished_runs, as_if_online, monkeypatch, caplog
+):
     def refusing_init(id=None, real=wandb.init, **options):
         if id:
             raise wandb.errors.CommError("that run was deleted")
@@ -153,7 +192,11 @@ def test_panels_keep_spikes_within_their_limits(tmp_path, finished_runs, caplog)
             state.global_step = 4999
 
     classifier_trainer(
-        tmp_path, [LongPast, CombinedWandbCallback], max_steps=5000, eval_strategy="no"
+        tmp_path,
+        [LongPast, CombinedWandbCallback],
+        max_steps=5000,
+        eval_strategy="no",
+        trainer={"eval_dataset": None},
     ).train()
     (run,) = finished_runs()
     curve, splits = run.panels("loss")[-1]["train"], run.panels("f1")[-1]
