@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hf_trainkit._health.callback import TrainingHealthCallback
     from hf_trainkit._health.diagnose import diagnose
     from hf_trainkit._health.finding import Finding
+    from hf_trainkit._health.show_batch import show_batch
     from hf_trainkit._length.callback import SequenceLengthGuardCallback
     from hf_trainkit._length.errors import SequenceLengthError
     from hf_trainkit._length.limit import LengthLimit, length_limit
@@ -46,6 +47,7 @@ __all__ = [
     "plot_curves",
     "read_chats",
     "setup_dialogue",
+    "show_batch",
 ]
 
 _HOMES = {
@@ -67,6 +69,7 @@ _HOMES = {
     "plot_curves": "_report.plot",
     "read_chats": "_chats.read",
     "setup_dialogue": "_dialogue.setup",
+    "show_batch": "_health.show_batch",
 }
 
 

@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 import hf_trainkit
 from hf_trainkit._chats.formats import NAMES
 from hf_trainkit._cli.main import COMMANDS
-from hf_trainkit._health.finding import CODES
+from hf_trainkit._health.catalog import CODES
 from tests.support.trainers import classification_rows, classifier_trainer
 
 PINNED = Path(__file__).with_name("public_api.txt")

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import textwrap
 from dataclasses import asdict
 
 from hf_trainkit._health.diagnose import examine
-from hf_trainkit._history.run import Run, as_path, has_history, load_run
+from hf_trainkit._health.finding import Examination
+from hf_trainkit._history.run import as_path, has_history, load_run
 from hf_trainkit._text import counted, printable
 
 HAS_FINDINGS = 1
@@ -17,32 +19,48 @@ def build_parser() -> argparse.ArgumentParser:
         description="Say what is wrong with a run, from its history and the health callback's record.",
         epilog="The exit code is 0 without findings, 1 with findings, and 2 for bad input.",
     )
-    parser.add_argument("run", metavar="RUN", help="an output folder, a checkpoint or a trainer_state.json")
     parser.add_argument(
-        "--json", action="store_true", help="print a JSON list of objects with code, step, evidence and fix"
+        "run", nargs="+", metavar="RUN", help="output folders, checkpoints or trainer_state.json files"
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print a JSON list of objects with code, step, evidence and fix, and for several runs also run",
     )
     return parser
 
 
 def main(argv: list[str]) -> int:
     options = build_parser().parse_args(argv)
-    findings = examine(options.run).findings
-    path = as_path(options.run)
-    run = None if path.is_dir() and not has_history(path) else load_run(path)
+    results = {run: examine(run) for run in options.run}
+    is_one = len(options.run) == 1
     if options.json:
-        print(json.dumps([asdict(finding) for finding in findings], indent=2))
+        listed = [
+            asdict(finding) | ({} if is_one else {"run": run})
+            for run, result in results.items()
+            for finding in result.findings
+        ]
+        print(json.dumps(listed, indent=2))
     else:
-        for finding in findings:
-            print(finding, end="\n\n")
-        verdict = counted(len(findings), "finding") if findings else "No findings"
-        print(printable(f"{verdict} in {options.run}. {_scope(run, bool(findings))}"))
-    return HAS_FINDINGS if findings else 0
+        parts = (("" if is_one else f"== {run}\n") + _report(run, result) for run, result in results.items())
+        print(printable("\n\n".join(parts)))
+    return HAS_FINDINGS if any(result.findings for result in results.values()) else 0
 
 
-def _scope(run: Run | None, found: bool) -> str:
+def _report(run: str, result: Examination) -> str:
+    verdict = counted(len(result.findings), "finding") if result.findings else "No findings"
+    lines = [f"{finding}\n" for finding in result.findings]
+    lines += [f"{verdict} in {run}. {_scope(run, bool(result.findings))}", result.coverage()]
+    wrap = textwrap.TextWrapper(100, "  ", "    ", break_on_hyphens=False).fill
+    return "\n".join([*lines, *map(wrap, result.skipped_lines())])
+
+
+def _scope(source: str, found: bool) -> str:
     """Say how much there was to judge, since silence about an empty history means little."""
-    if run is None:
+    path = as_path(source)
+    if path.is_dir() and not has_history(path):
         return "It saved no history, so only the callback's record was read."
+    run = load_run(path)
     logs = sum("loss" in entry for entry in run.history)
     total = f" of {run.max_steps:,}" if run.max_steps else ""
     scope = f"Its history has {counted(logs, 'training log')}, up to step {run.last_step:,}{total}."

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from hf_trainkit._errors import InputError
 from hf_trainkit._health import stall
-from hf_trainkit._health.finding import CODES, NON_FINITE, Examination, Finding
-from hf_trainkit._health.findings import RunFindings
+from hf_trainkit._health.catalog import CODES, GUARD_CODES
+from hf_trainkit._health.check import Tally
+from hf_trainkit._health.finding import NON_FINITE, Examination, Finding
+from hf_trainkit._health.findings import RunFindings, as_examination
 from hf_trainkit._health.monitor import Monitor
 from hf_trainkit._health.probes.base import LiveRun
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.text import tensorboard_for_text
+from hf_trainkit._trainer.notices import has_notices
 from hf_trainkit._trainer.ranks import on_any_rank
 from hf_trainkit._trainer.run import generates_while_training
 from hf_trainkit._trainer.subscriber import Batch, Subscriber, call_last
@@ -42,7 +46,7 @@ class _Watch:
 
 
 class TrainingHealthCallback(Subscriber):
-    """Names the cause when a run goes wrong: NaN, weights that do not move, a leak, overfitting, a stall.
+    """Names the cause when a run goes wrong: a mistake in the set-up, NaN, no learning, overfitting, a stall.
 
     Each finding is logged once, and written to TensorBoard and to health.json beside the checkpoints.
     `non-finite` stops the run, with a checkpoint if the weights are sound and never if they are broken.
@@ -56,6 +60,7 @@ class TrainingHealthCallback(Subscriber):
     Attributes:
         findings: What the latest `train()` has found so far, with the findings of the run that it resumed.
         stopped_by: The finding that stopped that run, or None.
+        examination: The findings, with the codes that were `checked` and why the others were `skipped`.
     """
 
     def __init__(
@@ -67,20 +72,21 @@ class TrainingHealthCallback(Subscriber):
     ) -> None:
         self._ignore, self._stop_on = _codes("ignore", ignore), _codes("stop_on", stop_on)
         if both := self._ignore & self._stop_on:
-            raise ValueError(f"{min(both)!r} is in both ignore and stop_on. Take it out of one.")
+            raise InputError(f"{min(both)!r} is in both ignore and stop_on. Take it out of one.")
         if not stall_seconds > 0:
-            raise ValueError(
+            raise InputError(
                 f"stall_seconds must be above 0, but got {stall_seconds!r}. Or use ignore='stall'."
             )
         self._stall_seconds = stall_seconds
         self._watch: _Watch | None = None
+        self._tally = Tally()
         self.findings: list[Finding] = []
         self.stopped_by: Finding | None = None
 
     @property
     def examination(self) -> Examination:
         """Return the findings so far, with the checks that have run and those that have not."""
-        return Examination(list(self.findings), CODES)
+        return as_examination(self.findings, self._tally)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_watch": None}
@@ -89,18 +95,25 @@ class TrainingHealthCallback(Subscriber):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._close()  # auto_find_batch_size begins again without an end
-        self.findings, self.stopped_by = [], None
+        self.findings, self.stopped_by, self._tally = [], None, Tally()
         trainer = self._find_trainer()
         if trainer is None:
             logger.warning("TrainingHealthCallback is off: it must be one of a Trainer's own callbacks.")
             return
         call_last(trainer, self)
-        run = LiveRun(trainer)
+        run = LiveRun(trainer, self._tally)
         findings = RunFindings(run, self._ignore, self._stop_on | {NON_FINITE})
         self.findings = findings.findings
         watchdog = (
             stall.Watchdog(run, self._stall_seconds, findings.tell_now) if findings.is_open("stall") else None
         )
+        if watchdog:
+            run.tally.ran("stall")
+        for code in filter(findings.is_open, GUARD_CODES):
+            if has_notices(trainer):
+                run.tally.ran(code)
+            else:
+                run.tally.skip(code, "the Trainer has no length guard")
         self._watch = watch = _Watch(run, findings, Monitor(run, findings), watchdog)
         watch.monitor.begin()
         self._settle(watch, control)
@@ -120,11 +133,11 @@ class TrainingHealthCallback(Subscriber):
 
     def on_pre_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
         if watch := self._watch:
-            watch.monitor.ask(lambda probe: probe.before_update())
+            watch.monitor.before_update()
 
     def on_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
         if watch := self._watch:
-            watch.monitor.ask(lambda probe: probe.after_update())
+            watch.monitor.after_update()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -132,6 +145,7 @@ class TrainingHealthCallback(Subscriber):
         if not (watch := self._watch):
             return
         step, watch.in_step = state.global_step, False
+        watch.monitor.see_step()
         due = watch.run.probing or step % _SCAN_EVERY == 0 or step >= state.max_steps
         # Sampling from NaN weights is a crash, and on a GPU the end of the process.
         self._check(watch, control, due=due or generates_while_training(watch.run.trainer))
@@ -194,7 +208,7 @@ class TrainingHealthCallback(Subscriber):
         if not (watch := self._watch):
             return
         watch.monitor.scan_weights()
-        watch.monitor.end()
+        watch.findings.withdraw(watch.monitor.end())
         self._settle(watch, control)
         self._close()
         watch.findings.save()
@@ -264,5 +278,5 @@ def _codes(argument: str, given: str | Iterable[str]) -> frozenset[str]:
     codes = frozenset([given] if isinstance(given, str) else given)
     for code in codes:
         if code not in CODES:
-            raise ValueError(f"{argument} has the unknown code {code!r}. Choose from: {', '.join(CODES)}.")
+            raise InputError(f"{argument} has the unknown code {code!r}. Choose from: {', '.join(CODES)}.")
     return codes

@@ -1,83 +1,101 @@
-"""Judging a run from what it left on disk."""
+"""Judging a run from its Trainer, or from what it left on disk. Only a Trainer brings torch with it."""
 
-import json
-import re
-from pathlib import Path
 from typing import Any
 
-from hf_trainkit._health.finding import CODES, Examination, Finding
-from hf_trainkit._health.record import OWNER, RECORD_FILE, read_record, recorded_findings
-from hf_trainkit._health.rules import held_out, spike, training
-from hf_trainkit._history.history import History
+from hf_trainkit._health.catalog import CODES, RULES, SETUP_CHECKS, is_symptom
+from hf_trainkit._health.check import Tally
+from hf_trainkit._health.finding import IGNORED_CODE, Examination, Finding
+from hf_trainkit._health.record import OWNER, RECORD_FILE, read_record, recorded
+from hf_trainkit._health.rules.course import Course
 from hf_trainkit._history.run import Run, RunSource, as_path, has_history, is_trainer, load_run
 
-RULES = (
-    training.non_finite_training,
-    held_out.non_finite_eval_loss,
-    training.zero_learning_rate,
-    training.zero_gradient,
-    held_out.frozen_scores,
-    held_out.overfitting,
-    held_out.eval_oscillation,
-    spike.loss_spike,
-)
-_LANGUAGE_MODEL = re.compile(r"LM\b|LMHead|ConditionalGeneration")
-# In a run that the callback watched, its probes have judged these from better evidence than the logs.
-_PROBED = (training.zero_learning_rate, training.sudden_zero_loss)
+_NEEDS_CALLBACK = "only TrainingHealthCallback sees this"
+_NEEDS_TRAINER = "it needs TrainingHealthCallback or diagnose(trainer)"
 
 
 def diagnose(run: RunSource) -> list[Finding]:
     """Return what is wrong with a run, in the order of the steps. An empty list means that nothing showed.
 
-    `run` is any Trainer's output folder, checkpoint or trainer_state.json. If TrainingHealthCallback
-    watched the run, what it recorded is included. Raises ValueError for a missing, cut-off or foreign file.
+    `run` is a Trainer, or any Trainer's output folder, checkpoint or trainer_state.json. Of a Trainer, the
+    settings and some batches are checked too, also before `train()`, and training is left as it would have
+    been. If TrainingHealthCallback watched the run, what it recorded is included. Raises ValueError for a
+    missing, cut-off or foreign file.
     """
     return examine(run).findings
 
 
 def examine(source: RunSource | Run) -> Examination:
     """Return the findings of a Trainer, a path or a loaded run, with the checks that ran and did not."""
-    if isinstance(source, Run) or is_trainer(source):
-        run = source if isinstance(source, Run) else load_run(source)
-        record = Path()
-    else:
-        path = as_path(source)
-        record = path / RECORD_FILE
-        if record.is_file() and not has_history(path):
-            return Examination(read_record(record), CODES)
-        run = load_run(path)
-    stored = _stored_record(run)
-    found = recorded_findings(stored, run.state_file) if stored else []
-    # It knows what happened after the last checkpoint, unless an earlier run in this folder left it.
-    if record.is_file() and (stored or record.stat().st_mtime >= run.state_file.stat().st_mtime):
-        found = read_record(record) + found
-
-    history = History(run.history, run.best_step)
-    rules = (*RULES, training.sudden_zero_loss) if _is_language_model(run, history) else RULES
-    shown = list(filter(None, (rule(history) for rule in rules if not (stored and rule in _PROBED))))
-    # What the callback recorded comes first, but only the whole history says how a spike or a rise went on.
-    outcomes = [finding for finding in shown if finding.code in ("loss-spike", "overfitting")]
-    first_of_each = {finding.code: finding for finding in reversed(outcomes + found + shown)}
-    return Examination(sorted(first_of_each.values(), key=lambda each: (each.step, each.code)), CODES)
+    if isinstance(source, Run):
+        return _examine(source, _record_of(source))
+    if is_trainer(source):
+        run = load_run(source)
+        return _examine(run, _stored_record(run), source)
+    path = as_path(source)
+    if (path / RECORD_FILE).is_file() and not has_history(path):
+        return _examine(None, read_record(path / RECORD_FILE))
+    run = load_run(path)
+    # A checkpoint is judged as it was, without what its run found later.
+    return _examine(run, _record_of(run) if (path / RECORD_FILE).is_file() else _stored_record(run))
 
 
-def _stored_record(run: Run) -> Any:
+def _examine(run: Run | None, record: Examination | None, trainer: Any = None) -> Examination:
+    tally, known = Tally(), record or Examination()
+    tally.skip(CODES, _NEEDS_CALLBACK if run else "the run saved no history")
+    tally.skip([check.code for check in SETUP_CHECKS], _NEEDS_TRAINER)
+    new: list[Finding] = []
+    if trainer is not None and not known.checked:
+        from hf_trainkit._health.setup.before_training import examine_setup
+
+        new += examine_setup(trainer, tally)
+    ignored = {code for code, reason in known.skipped.items() if reason == IGNORED_CODE}
+    found = {finding.code: finding for finding in reversed(known.findings)}
+
+    if run and run.history:
+        course = Course(run.meaning, run.last_step, run.max_steps, run.output_dir)
+        # The first records named no checks. Their callback had probes for these two.
+        watched = known.checked or (("zero-learning-rate", "label-leak") if record else ())
+        for rule in RULES:
+            if rule.code in ignored or (rule.live_knows_better and rule.code in watched):
+                continue
+            finding = tally.apply(rule, course, run.last_step)
+            # The record comes first, but only the whole history says how a spike or a rise went on.
+            if finding and rule.code in found and rule.code in ("loss-spike", "overfitting"):
+                found[rule.code] = finding
+            elif finding:
+                new.append(finding)
+    elif run:
+        tally.skip(
+            {rule.code for rule in RULES} - {check.code for check in SETUP_CHECKS}, "nothing is logged yet"
+        )
+
+    for finding in new:
+        if not is_symptom(finding.code, {*found, *(each.code for each in new if _outranks(each, finding))}):
+            found.setdefault(finding.code, finding)
+    for code in (*known.checked, *found):
+        tally.ran(code)
+    for code, reason in known.skipped.items():
+        tally.skip(code, reason)
+    findings = sorted(found.values(), key=lambda finding: (finding.step, finding.code))
+    return Examination(findings, tuple(tally.checked), tally.skipped)
+
+
+def _outranks(cause: Finding, symptom: Finding) -> bool:
+    """Of two codes that each would repeat the other, the one that showed first is kept."""
+    is_mutual = is_symptom(cause.code, [symptom.code])
+    return not is_mutual or (cause.step, cause.code) < (symptom.step, symptom.code)
+
+
+def _record_of(run: Run) -> Examination | None:
+    """health.json knows what happened after the last checkpoint, unless an earlier run left it there."""
+    stored, file = _stored_record(run), run.output_dir / RECORD_FILE
+    if not file.is_file():
+        return stored
+    is_newer = run.state_file.is_file() and file.stat().st_mtime >= run.state_file.stat().st_mtime
+    return read_record(file) if stored or is_newer else None
+
+
+def _stored_record(run: Run) -> Examination | None:
     ours = run.callback_states.get("hf_trainkit")
-    return ours.get(OWNER) if isinstance(ours, dict) else None
-
-
-def _is_language_model(run: Run, history: History) -> bool:
-    folders = (run.state_file.parent, run.output_dir / f"checkpoint-{run.last_step}")
-    kinds = [
-        _config_value(folder / name, key)
-        for folder in folders
-        for name, key in (("config.json", "architectures"), ("adapter_config.json", "task_type"))
-    ]
-    return bool(_LANGUAGE_MODEL.search(str(kinds)) or history.get("mean_token_accuracy").steps)
-
-
-def _config_value(file: Path, key: str) -> Any:
-    try:
-        return json.loads(file.read_bytes())[key]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    stored = ours.get(OWNER) if isinstance(ours, dict) else None
+    return recorded(stored, run.state_file) if stored else None

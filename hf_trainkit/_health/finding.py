@@ -6,20 +6,7 @@ from dataclasses import dataclass, field
 from hf_trainkit._text import counted, printable
 
 NON_FINITE = "non-finite"
-CODES = (
-    NON_FINITE,
-    "zero-learning-rate",
-    "weights-not-updating",
-    "weights-reset",
-    "softmax-twice",
-    "constant-predictions",
-    "label-leak",
-    "eval-in-train",
-    "overfitting",
-    "eval-oscillation",
-    "loss-spike",
-    "stall",
-)
+IGNORED_CODE = "it is in the callback's ignore"
 
 
 @dataclass(frozen=True)
@@ -65,3 +52,7 @@ class Examination:
         for code, reason in self.skipped.items():
             codes.setdefault(reason, []).append(code)
         return codes
+
+    def skipped_lines(self) -> list[str]:
+        by_reason = self.skipped_by_reason().items()
+        return [f"Skipped because {reason}: {', '.join(sorted(codes))}." for reason, codes in by_reason]

@@ -1,13 +1,17 @@
 """Keeping a run's findings, agreeing on them across ranks, and telling each once."""
 
+import re
 import threading
 from dataclasses import replace
+from logging import INFO
 from pathlib import Path
 
 from hf_trainkit._errors import InputError
-from hf_trainkit._health.finding import NON_FINITE, Finding
+from hf_trainkit._health.catalog import CODES, is_symptom
+from hf_trainkit._health.check import Tally
+from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Examination, Finding
 from hf_trainkit._health.probes.base import LiveRun
-from hf_trainkit._health.record import OWNER, RECORD_FILE, as_record, recorded_findings, write_record
+from hf_trainkit._health.record import OWNER, RECORD_FILE, as_record, recorded, write_record
 from hf_trainkit._health.stall import WAITING
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import counted
@@ -16,6 +20,12 @@ from hf_trainkit._trainer.run import run_folder
 from hf_trainkit._trainer.stored import stored_state
 
 logger = get_logger(__name__)
+
+_NOT_APPLICABLE = re.compile("another kind|logs no rewards|generates no|selects no|no eval set|guard|ignore")
+
+
+def as_examination(findings: list[Finding], tally: Tally) -> Examination:
+    return Examination(list(findings), tuple(tally.checked), dict(tally.skipped))
 
 
 class RunFindings:
@@ -27,11 +37,16 @@ class RunFindings:
         self._lock = threading.RLock()  # the watchdog reports from its own thread
         self.findings = self._restored()
         self.stopped_by: Finding | None = None
+        self._told: set[str] = set()  # the codes of which the length guard has warned
+        run.tally.skip(CODES, "the run is too short to judge")
+        run.tally.skip(ignore, IGNORED_CODE)
+        for finding in self.findings:
+            run.tally.ran(finding.code)
         self.save(only_to_replace=not self.findings)
 
     def _restored(self) -> list[Finding]:
         try:
-            earlier = recorded_findings(self._stored, "The checkpoint") if self._stored else []
+            earlier = recorded(self._stored, "The checkpoint").findings if self._stored else []
         except InputError as error:
             logger.warning("Earlier findings are left out. %s", error)
             return []
@@ -41,14 +56,25 @@ class RunFindings:
     def is_open(self, code: str) -> bool:
         return code not in self._ignore and all(finding.code != code for finding in self.findings)
 
+    def find(self, code: str) -> Finding | None:
+        return next((finding for finding in self.findings if finding.code == code), None)
+
     def note(self, finding: Finding | None, *, may_stop: bool = True) -> None:
         """Hold a finding of this rank until the next `settle`."""
         if finding is None or finding.code in self._ignore:
+            return
+        if is_symptom(finding.code, [each.code for each in (*self.findings, *dict(self._pending))]):
             return
         stops = may_stop and finding.code in self._stop_on
         if self.is_open(finding.code) or (stops and finding.code == NON_FINITE and not self.stopped_by):
             with self._lock:
                 self._pending.append((finding, stops))
+
+    def note_told(self, finding: Finding) -> None:
+        """Hold a finding of which another callback has warned, so that it is not printed twice."""
+        if self.is_open(finding.code):
+            self._told.add(finding.code)
+            self.note(finding)
 
     def tell_now(self, finding: Finding) -> None:
         """For a stall or a crash, after which there may never be another `settle`."""
@@ -66,8 +92,15 @@ class RunFindings:
     def revise(self, finding: Finding | None) -> None:
         """Bring the evidence of a known finding up to date, as when a spike has recovered."""
         for index, known in enumerate(self.findings):
-            if finding and (known.code, known.step) == (finding.code, finding.step):
-                self.findings[index] = finding
+            if finding and known.code == finding.code:
+                self.findings[index] = replace(finding, step=min(finding.step, known.step))
+
+    def withdraw(self, codes: list[str]) -> None:
+        """Drop what the run has disproved, as the main rank sees it. Every rank must call this."""
+        for code in from_every_rank(codes)[0]:
+            if (finding := self.find(code)) and not (self.stopped_by and self.stopped_by.code == code):
+                self.findings.remove(finding)
+                self._run.warn(f"The run recovered from {code}, so that finding is withdrawn.", level=INFO)
 
     def settle(self) -> list[Finding]:
         """Share what the ranks have noted, and return the news. Every rank must call this together."""
@@ -96,14 +129,16 @@ class RunFindings:
     def _accept(self, finding: Finding, stops: bool) -> None:
         with self._lock:
             self.findings[:] = [*(known for known in self.findings if known.code != finding.code), finding]
+        self._run.tally.ran(finding.code)
         if stops and self.stopped_by is None:
             self.stopped_by = finding
-        if self._run.state.is_world_process_zero and finding.code != "stall":  # its own rank has told it
+        is_told = finding.code in ("stall", *self._told)  # a stall by its own rank
+        if self._run.state.is_world_process_zero and not is_told:
             logger.warning("%s", finding)
 
     def save(self, *, only_to_replace: bool = False) -> None:
         with self._lock:
-            record = as_record(self.findings, self.stopped_by)
+            record = as_record(self.findings, self.stopped_by, self._run.tally)
             self._stored.update(record)
             if not self._run.args.should_save or (only_to_replace and not self.file.exists()):
                 return
@@ -113,10 +148,17 @@ class RunFindings:
                 logger.warning("Could not write %s: %s", self.file, error)
 
     def sum_up(self, weights_broken: bool) -> str:
+        result = as_examination(self.findings, self._run.tally)
+        # A check for another kind of model is no gap. The record lists those too, with every reason.
+        gaps = sorted(code for code, why in result.skipped.items() if not _NOT_APPLICABLE.search(why))
+        rest = len(result.skipped) - len(gaps)
+        coverage = f"{counted(len(result.checked), 'check')} ran and {rest:,} did not apply."
+        coverage += f" Skipped: {', '.join(gaps)}." if gaps else ""
         if not self.findings:
-            return "Health: no findings."
+            return f"Health: no findings. {coverage}"
         listed = ", ".join(f"{finding.code} (step {finding.step:,})" for finding in self.findings)
         lines = [f"Health: {counted(len(self.findings), 'finding')}: {listed}."]
+        lines.append(coverage)
         lines += [finding.evidence for finding in self.findings if finding.code == "loss-spike"]
         if self.stopped_by:
             steps = f"{self._run.state.global_step:,} of {self._run.state.max_steps:,}"

@@ -1,19 +1,29 @@
-"""Running the probes and the rules through one call of `Trainer.train`."""
+"""Running the probes, the checks and the rules through one call of `Trainer.train`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from hf_trainkit._health.catalog import RULES, SETUP_CHECKS
+from hf_trainkit._health.check import Check, When
 from hf_trainkit._health.finding import NON_FINITE, Finding
 from hf_trainkit._health.findings import RunFindings
 from hf_trainkit._health.finite import FiniteLoss, FiniteWeights, is_doubtful
 from hf_trainkit._health.probes.base import LiveRun, Probe
 from hf_trainkit._health.probes.constant import ConstantPredictions
+from hf_trainkit._health.probes.first_batches import FirstBatches
 from hf_trainkit._health.probes.leak import LabelLeak
 from hf_trainkit._health.probes.overlap import EvalInTrain
+from hf_trainkit._health.probes.progress import FIRST_STEP, Progress
 from hf_trainkit._health.probes.softmax import SoftmaxTwice
 from hf_trainkit._health.probes.updates import WeightsNotUpdating, WeightsReset, ZeroRate
-from hf_trainkit._health.rules import held_out, spike, training
+from hf_trainkit._health.rules import spike, training
+from hf_trainkit._health.rules.course import Course
+from hf_trainkit._health.rules.rate import rate_cause
+from hf_trainkit._history.facts import live_facts
+from hf_trainkit._history.meaning import Meaning
+from hf_trainkit._trainer.notices import notices_of
 from hf_trainkit._trainer.subscriber import Batch
 
 T = TypeVar("T")
@@ -27,10 +37,8 @@ PROBES = (
     LabelLeak,
     EvalInTrain,
 )
-EVAL_RULES: dict[str, Callable[..., Finding | None]] = {
-    "overfitting": held_out.overfitting,
-    "eval-oscillation": held_out.eval_oscillation,
-}
+_MILESTONES = 10
+_SETUP, _PROGRESS = "mistakes in the set-up", "progress"
 
 
 class Monitor:
@@ -41,17 +49,22 @@ class Monitor:
         self._probes: list[Probe] = [probe(run) for probe in PROBES if findings.is_open(probe.code)]
         self._protects = findings.is_open(NON_FINITE)
         self._weights, self._loss = FiniteWeights(run), FiniteLoss(run)
+        self._first_batches, self._progress = FirstBatches(run), Progress(run)
+        self._milestone = min(max(run.state.max_steps // _MILESTONES, 10), 500)
         self._probed_at: int | None = None
         self._evaluated: set[str] = set()  # the splits that have scores which no rule has seen
         self.weights_broken = False
 
     def begin(self) -> None:
+        for probe in self._probes:
+            self._run.tally.ran(probe.code)
         if self._protects:
+            self._run.tally.ran(NON_FINITE)
             self._try(NON_FINITE, self._weights.begin)
         self.ask(lambda probe: probe.begin())
         # The checkpoint may have been made without the callback. What is past does not stop the run.
-        for code, rule in (*EVAL_RULES.items(), ("loss-spike", spike.loss_spike)):
-            self._findings.note(self._apply(code, rule), may_stop=False)
+        past = [rule for rule in RULES if rule.when is When.EVALUATION or rule.judge is spike.loss_spike]
+        self._apply([rule for rule in past if rule.code != NON_FINITE], self._course(), may_stop=False)
 
     def ask(self, question: Callable[[Probe], Finding | None]) -> None:
         for probe in list(self._probes):
@@ -62,20 +75,43 @@ class Monitor:
                 self._probes.remove(probe)
                 continue
             if finding:
-                self._note_unless_symptom(finding)
+                self._note(self._with_cause(finding))
                 self._probes.remove(probe)
 
     def wants_batch(self) -> bool:
-        return self._watches_loss() or (
-            self._is_first_batch() and any(self._try(probe.code, probe.wants_batch) for probe in self._probes)
+        if self._watches_loss() or self._first_batches.wants_batch():
+            return True
+        return self._is_first_batch() and (
+            self._progress.wants_batch()
+            or any(self._try(each.code, each.wants_batch) for each in self._probes)
         )
 
     def see_batch(self, batch: Batch) -> None:
         if self._watches_loss():
             self._findings.note(self._try(NON_FINITE, partial(self._loss.see_batch, batch)))
+        if self._first_batches.wants_batch():
+            self._check_setup(partial(self._first_batches.see_batch, batch))
         if self._is_first_batch():
             self._probed_at = self._run.step
             self.ask(lambda probe: probe.see_batch(batch) if probe.wants_batch() else None)
+            if self._progress.wants_batch():
+                self._try(_PROGRESS, partial(self._progress.see_batch, batch))
+
+    def before_update(self) -> None:
+        self.ask(lambda probe: probe.before_update())
+        self._try(_PROGRESS, self._progress.before_update)
+
+    def after_update(self) -> None:
+        self.ask(lambda probe: probe.after_update())
+        self._try(_PROGRESS, self._progress.after_update)
+
+    def see_step(self) -> None:
+        run = self._run
+        self._take_notices()
+        if self._first_batches.is_open and (run.probing or run.age % 16 == 0):
+            self._check_setup(self._judge_setup)
+        if run.step % self._milestone == 0 and run.step < run.state.max_steps:
+            self._apply(self._rules(When.MILESTONE), self._course(measured=run.age >= FIRST_STEP))
 
     def scan_weights(self) -> None:
         if (
@@ -96,38 +132,104 @@ class Monitor:
         self._findings.note(self._loss.see_training_log(logs), may_stop=False)
         self.ask(lambda probe: probe.see_training_log(logs))
         if self._findings.is_open("loss-spike") and spike.could_be_spiking(history.get("loss")):
-            self._findings.note(self._apply("loss-spike", spike.loss_spike))
-        is_flat = history.get("grad_norm").values[-1:] == [0] and not self._run.sharded
-        if is_flat and self._findings.is_open("weights-not-updating"):
-            self._note_unless_symptom(self._apply("weights-not-updating", training.zero_gradient))
+            self._apply([rule for rule in RULES if rule.judge is spike.loss_spike], self._course())
 
     def see_evaluation(self) -> None:
         """Judge only the set that was just scored, since this comes once for each."""
         splits, self._evaluated = sorted(self._evaluated), set()
-        # The weights were found sound just before, so a NaN is the eval set's fault and training can go on.
-        for code, rule in (*EVAL_RULES.items(), (NON_FINITE, held_out.non_finite_eval_loss)):
-            for split in splits if self._findings.is_open(code) else ():
-                self._findings.note(self._apply(code, rule, split), may_stop=code != NON_FINITE)
+        if course := self._course():
+            for split in splits:
+                self._apply(self._rules(When.EVALUATION), replace(course, split=split))
 
-    def end(self) -> None:
+    def end(self) -> list[str]:
+        """Judge the whole run, and return the codes of earlier findings that it has disproved."""
+        self._take_notices()
+        self._check_setup(self._judge_setup)
+        course = self._course(measured=True)
         if self._findings.stopped_by is None:
             self.ask(lambda probe: probe.end())
-        for code, rule in (("overfitting", held_out.overfitting), ("loss-spike", spike.loss_spike)):
-            self._findings.revise(self._apply(code, rule))
+            self._apply(self._rules(When.MILESTONE), course, may_stop=False)
+        rules = [rule for rule in RULES if rule.may_pass]
+        return [
+            rule.code
+            for rule in rules
+            if course and self._try(rule.code, partial(self._is_disproved, rule, course))
+        ]
 
-    def _note_unless_symptom(self, finding: Finding | None) -> None:
+    def _is_disproved(self, rule: Check[Course], course: Course) -> bool:
+        """Bring a known finding up to date, or say that it no longer holds."""
+        known = self._findings.find(rule.code)
+        if not known and not self._findings.is_open(rule.code):
+            return False
+        finding = self._run.tally.apply(rule, course, course.step)
+        self._findings.revise(finding)
+        return known is not None and finding is None
+
+    def _rules(self, when: When) -> list[Check[Course]]:
+        # An engine that shards the gradients may log a grad_norm of 0 whatever they are.
+        unsure = training.zero_gradient if self._run.sharded else None
+        return [rule for rule in RULES if rule.when is when and rule.judge is not unsure]
+
+    def _course(self, *, measured: bool = False) -> Course | None:
+        def course() -> Course:
+            run, progress = self._run, self._progress
+            meaning = Meaning(run.history, live_facts(run.trainer))
+            plain = Course(meaning, run.state.global_step, run.state.max_steps, self._findings.file.parent)
+            if not measured:
+                return plain
+            return replace(
+                plain, sampled_loss=progress.losses(), fit=progress.fit(), updates=progress.updates()
+            )
+
+        return self._try(_PROGRESS, course)
+
+    def _apply(self, rules: Iterable[Check[Course]], course: Course | None, *, may_stop: bool = True) -> None:
+        for rule in rules:
+            if course and self._findings.is_open(rule.code):
+                finding = self._try(rule.code, partial(self._run.tally.apply, rule, course, course.step))
+                # The weights were found sound just before, so a NaN is the eval set's fault.
+                self._note(finding, may_stop=may_stop and rule.code != NON_FINITE)
+
+    def _judge_setup(self) -> None:
+        for finding in self._first_batches.judge():
+            self._note(finding)
+
+    def _check_setup(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._first_batches.is_open = False
+            reason = f"they cannot work on this run ({error!r})"
+            self._run.tally.skip([check.code for check in SETUP_CHECKS], reason)
+            self._run.warn(
+                f"TrainingHealthCallback skips its checks for {_SETUP}: {reason}.", on_any_rank=True
+            )
+
+    def _take_notices(self) -> None:
+        notices = notices_of(self._run.trainer)
+        while notices:
+            code, evidence, fix = notices.pop(0)
+            self._findings.note_told(Finding(code, self._run.step, evidence, fix))
+
+    def _with_cause(self, finding: Finding) -> Finding:
+        """A model gives one answer both when it has collapsed and when it has hardly begun to learn."""
+        course = self._course(measured=True) if finding.code == ConstantPredictions.code else None
+        cause = rate_cause(course) if course and course.updates else None
+        if cause is None:
+            return finding
+        fix = f"{cause[1]} If that does not help, check that the inputs reach the model."
+        return replace(finding, evidence=f"{finding.evidence} {cause[0]}", fix=fix)
+
+    def _note(self, finding: Finding | None, *, may_stop: bool = True) -> None:
         """While the loss is NaN the weights stand still, and it is the NaN that will be reported."""
         if finding and not (finding.code == "weights-not-updating" and self._loss.is_broken):
-            self._findings.note(finding)
+            self._findings.note(finding, may_stop=may_stop)
 
     def _watches_loss(self) -> bool:
         return self._protects and self._loss.wants_batch()
 
     def _is_first_batch(self) -> bool:
         return self._probed_at != self._run.step
-
-    def _apply(self, code: str, rule: Callable[..., Finding | None], *split: str) -> Finding | None:
-        return self._try(code, partial(rule, self._run.history, *split))
 
     def _try(self, code: str, check: Callable[[], T]) -> T | None:
         try:

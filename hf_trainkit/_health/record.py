@@ -7,18 +7,23 @@ from typing import Any
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._files import replacing
-from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.check import Tally
+from hf_trainkit._health.finding import Examination, Finding
 
 RECORD_FILE = "health.json"
 FORMAT_VERSION = 1
 OWNER = "health"  # the key of the callback's state in a checkpoint
 
 
-def as_record(findings: list[Finding], stopped_by: Finding | None) -> dict[str, Any]:
+def as_record(findings: list[Finding], stopped_by: Finding | None, tally: Tally) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "findings": [asdict(finding) for finding in findings],
         "stopped_by": stopped_by.code if stopped_by else None,
+        # These two are optional: the first files of this version lack them. They are the tally's own objects,
+        # so each checkpoint saves them as they then are.
+        "checked": tally.checked,
+        "skipped": tally.skipped,
     }
 
 
@@ -27,24 +32,26 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
         scratch.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-def read_record(file: Path) -> list[Finding]:
+def read_record(file: Path) -> Examination:
     try:
         record = json.loads(file.read_bytes())
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError):
         raise InputError(f"{file} is cut off or damaged. Delete it to judge the history alone.") from None
-    return recorded_findings(record, file)
+    return recorded(record, file)
 
 
-def recorded_findings(record: Any, source: Path | str) -> list[Finding]:
+def recorded(record: Any, source: Path | str) -> Examination:
     try:
         if record["version"] > FORMAT_VERSION:
             raise InputError(f"{source} was written by a newer hf_trainkit. Upgrade to read it.")
-        return [
+        findings = [
             Finding(str(item["code"]), int(item["step"]), str(item["evidence"]), str(item["fix"]))
             for item in record["findings"]
         ]
+        skipped = {str(code): str(reason) for code, reason in dict(record.get("skipped", {})).items()}
+        return Examination(findings, tuple(map(str, record.get("checked", ()))), skipped)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, OverflowError):

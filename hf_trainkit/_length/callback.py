@@ -19,6 +19,7 @@ from hf_trainkit._trainer import loaders
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.losses import has_own_loss
 from hf_trainkit._trainer.model import model_of
+from hf_trainkit._trainer.notices import notices_of
 from hf_trainkit._trainer.own_inputs import own_inputs
 from hf_trainkit._trainer.subscriber import Subscriber, has_callback
 
@@ -40,6 +41,7 @@ class SequenceLengthGuardCallback(Subscriber):
     """
 
     _loader_errors = (SequenceLengthError,)
+    _gives_notices = True
 
     def __init__(
         self, on_overflow: Literal["raise", "truncate"] = "raise", *, max_length: int | None = None
@@ -68,6 +70,8 @@ class SequenceLengthGuardCallback(Subscriber):
                 "SequenceLengthGuardCallback cannot reach its Trainer, so it guards the training data only: "
                 f"the eval sets, evaluate() and predict() are unguarded. {_ATTACH}"
             )
+        else:
+            self._reporter.hand_over_to(notices_of(trainer))
         self._warn_of_unsafe_max_length(model)
         reviewer = self._guard(loader, "train", model, kwargs.get("processing_class"), args, trainer)
         datasets = {"train": loaders.dataset_of(loader), **(loaders.eval_sets(trainer) if trainer else {})}

@@ -5,11 +5,24 @@ from collections.abc import Iterable
 from hf_trainkit._length.faults import Fault, Kind
 from hf_trainkit._length.rules import Rules
 from hf_trainkit._text import counted
+from hf_trainkit._trainer.notices import Notice
 
 # transformers stores "no limit" as 1e30.
 _NO_TOKENIZER_LIMIT = 1e9
 _TRUNCATE = 'SequenceLengthGuardCallback(on_overflow="truncate")'
 _EXPLAINED_BY = {Kind.PADDED_INPUTS: Kind.LONG_INPUTS, Kind.PADDED_LABELS: Kind.LONG_LABELS}
+_HEALTH_CODES = {
+    Kind.END_IS_PAD: "no-end-token",
+    Kind.UNSUPERVISED: "targets-lost",
+    Kind.CLASS_LABEL: "bad-class-label",
+}
+
+
+def as_notices(fault: Fault, description: str) -> list[Notice]:
+    """Return the warning as the health check records it. The last line of a description is its fix."""
+    code = "too-long" if fault.kind.side else _HEALTH_CODES.get(fault.kind)
+    evidence, _, fix = description.rpartition("\n")
+    return [Notice(code, evidence, fix)] if code else []
 
 
 def without_echoes(faults: Iterable[Fault]) -> list[Fault]:

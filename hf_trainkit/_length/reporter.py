@@ -9,6 +9,7 @@ from hf_trainkit._length.errors import SequenceLengthError
 from hf_trainkit._length.faults import Fault, Kind
 from hf_trainkit._length.review import Review
 from hf_trainkit._length.rules import Rules
+from hf_trainkit._trainer.notices import Notice
 from hf_trainkit._trainer.ranks import from_every_rank, raise_on_every_rank
 from hf_trainkit._trainer.warn_once import WarnOnce
 
@@ -20,7 +21,13 @@ class Reporter:
         self._rules: dict[str, Rules] = {}
         self._known: dict[str, set[Kind]] = defaultdict(set)
         self._counted: set[str] = set()
+        self._notices: list[Notice] = []
         self.warn = WarnOnce(__name__)
+
+    def hand_over_to(self, notices: list[Notice]) -> None:
+        """From now on, add each fault to `notices`, where the health check finds it."""
+        notices.clear()
+        self._notices = notices
 
     def notes_for(self, split: str, workers: int, rules: Rules) -> BatchNotes:
         self._rules[split] = rules
@@ -44,6 +51,7 @@ class Reporter:
                     self._counted.add(review.split)
                 for text in review.warnings:
                     self.warn(text)
+                self._notices += review.notices
 
     def poll(self, split: str) -> None:
         """Pass on what this rank's batches have shown. Cheap enough for every step."""
@@ -71,4 +79,5 @@ class Reporter:
                 self._known[split].add(fault.kind)
                 # Only training suffers from it.
                 if fault.kind is not Kind.END_IS_PAD or split == "train":
-                    self.warn(messages.describe(fault, split, self._rules[split]))
+                    self.warn(text := messages.describe(fault, split, self._rules[split]))
+                    self._notices += messages.as_notices(fault, text)

@@ -19,6 +19,7 @@ from hf_trainkit._length.faults import Fault, Kind, Offenders
 from hf_trainkit._length.rules import LABEL_COLUMNS, Rules
 from hf_trainkit._length.truncate import SPAN_COLUMNS, SUPERVISION_MASKS, HarmfulCut, Truncator
 from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.notices import Notice
 from hf_trainkit._trainer.own_inputs import OwnInputs
 
 logger = get_logger(__name__)
@@ -30,6 +31,7 @@ class Review:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     kinds: set[Kind] = field(default_factory=set)  # warned of, so that batches need not repeat them
+    notices: list[Notice] = field(default_factory=list)  # the warnings that are faults of the data
     counted_cuts: bool = False
 
 
@@ -59,6 +61,7 @@ class Reviewer:
                 review.counted_cuts &= is_whole
             elif not fault.is_error(self.rules):
                 review.warnings.append(messages.describe(fault, split, self.rules))
+                review.notices += messages.as_notices(fault, review.warnings[-1])
                 review.kinds.add(fault.kind)
             elif self._survives_collator(review, dataset, fault):
                 review.errors.append(messages.describe(fault, split, self.rules))

@@ -1,12 +1,15 @@
 """The parts of the data loaders that Trainer builds."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import RemoveColumnsCollator
+
+from hf_trainkit._trainer.loss_code import overrides_of
 
 
 def torch_loader(loader: Any) -> DataLoader | None:
@@ -42,6 +45,28 @@ def used_columns(trainer: Trainer) -> list[str] | None:
         return None
     trainer._set_signature_columns_if_needed()
     return trainer._signature_columns
+
+
+def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:
+    """Return the collator's tokenizer, which does the padding, or else the Trainer's."""
+    collator = trainer.data_collator
+    for holder in (collator, getattr(collator, "processor", None), trainer.processing_class):
+        for candidate in (holder, getattr(holder, "tokenizer", None)):
+            if isinstance(candidate, PreTrainedTokenizerBase):
+                return candidate
+    return None
+
+
+def keeps_order(trainer: Trainer) -> bool:
+    """Return whether rows are known to come in the order of the dataset."""
+    if getattr(trainer.args, "train_sampling_strategy", None) == "sequential":
+        return True
+    return any(
+        re.search(r"SequentialSampler|shuffle=False|return None$", body)
+        or ("DataLoader(" in body and not re.search("shuffle|ampler", body))
+        for method in ("_get_train_sampler", "get_train_dataloader")
+        for body in overrides_of(trainer, method)[0]
+    )
 
 
 def eval_sets(trainer: Trainer) -> dict[str, Any]:

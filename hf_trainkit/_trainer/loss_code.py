@@ -98,7 +98,7 @@ def shifts_labels(trainer: Trainer) -> bool | None:
 
 
 def loss_code(trainer: Trainer) -> LossCode:
-    overrides, is_trainers = _overrides(trainer, "compute_loss")
+    overrides, is_trainers = overrides_of(trainer, "compute_loss")
     if "" in overrides:
         return LossCode(overrides, False, None, False)
     if not is_trainers and not re.search(r"\.loss\b(?!\()|\['loss'\]", overrides[-1]):
@@ -112,7 +112,7 @@ def loss_code(trainer: Trainer) -> LossCode:
 
 def ends_in_trainers(trainer: Trainer, method: str) -> bool:
     """Return whether the method is Trainer's own, or an override that calls it."""
-    return _overrides(trainer, method)[1]
+    return overrides_of(trainer, method)[1]
 
 
 def _smoothing(trainer: Trainer) -> str:
@@ -120,11 +120,12 @@ def _smoothing(trainer: Trainer) -> str:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     shifts = type(inner_model(trainer)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    counts = "num_items_in_batch" in inspect.signature(trainer.label_smoother.__call__).parameters
+    counts = "num_items_in_batch" in inspect.signature(type(trainer.label_smoother).__call__).parameters
     return "loss" + " shift" * shifts + " num_items_in_batch" * counts
 
 
-def _overrides(trainer: Trainer, method: str) -> tuple[list[str], bool]:
+def overrides_of(trainer: Trainer, method: str) -> tuple[list[str], bool]:
+    """Return the bodies of what overrides a method, empty if unreadable, and if they reach Trainer's."""
     if is_stock(trainer, method):
         return [], True
     outermost = getattr(inspect.unwrap(getattr(trainer, method)), "__func__", None)

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from hf_trainkit import diagnose
-from hf_trainkit._health.finding import CODES
+from hf_trainkit._health.catalog import CODES
 from tests.support.health import FAULTS, HEALTHY, codes, watched
 
 

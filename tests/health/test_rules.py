@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_trainkit import diagnose
-from hf_trainkit._health.finding import CODES
+from hf_trainkit._health.catalog import CODES
 from tests.support.health import codes
 from tests.support.histories import closing_summary, eval_logs, falling, training_logs, write_run
 

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import torch
 from transformers import Trainer
 
-from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.check import Tally
+from hf_trainkit._health.finding import IGNORED_CODE, Finding
+from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.history import History
 from hf_trainkit._trainer.sharding import is_sharded
 from hf_trainkit._trainer.subscriber import Batch
@@ -16,13 +18,15 @@ from hf_trainkit._trainer.warn_once import WarnOnce
 
 
 class LiveRun:
-    """One call of `Trainer.train`."""
+    """One call of `Trainer.train`. If `quiet`, a check that steps aside says so only in the tally."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, tally: Tally, *, quiet: bool = False) -> None:
         # There is no event for an exception, so a strong reference would keep a failed run's memory.
         self._trainer = weakref.ref(trainer)
         self.args, self.state = trainer.args, trainer.state
         self.history = History(self.state.log_history)
+        self.facts = live_facts(trainer)
+        self.tally, self._quiet = tally, quiet
         self.sharded = is_sharded(trainer)
         self.scales_loss = bool(self.args.fp16 or getattr(trainer.accelerator, "scaler", None))
         self.warmup_steps = self.args.get_warmup_steps(self.state.max_steps)
@@ -48,8 +52,14 @@ class LiveRun:
         """Say whether costly probes may run: on steps 1 to 4, 8, 16 ... 512, 1024, then every 1,024th."""
         return self.age <= 4 or self.age.bit_count() == 1 or self.age % 1024 == 0
 
+    def is_open(self, code: str) -> bool:
+        return self.tally.skipped.get(code) != IGNORED_CODE
+
     def step_aside(self, code: str, reason: str, *, by_design: bool = False) -> None:
         """Say that a check is not made. A known limit is information, and anything else is a warning."""
+        self.tally.give_up(code, reason)
+        if self._quiet:
+            return
         level = logging.INFO if by_design else logging.WARNING
         self.warn(f"TrainingHealthCallback skips {code}: {reason}.", level=level, on_any_rank=not by_design)
 

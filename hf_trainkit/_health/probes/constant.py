@@ -9,7 +9,7 @@ from torch.nn import functional
 from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe
 from hf_trainkit._health.probes.replay import Replay, logits_of
-from hf_trainkit._health.rules.held_out import CONSTANT_FIX
+from hf_trainkit._health.rules.scores import CONSTANT_FIX
 from hf_trainkit._trainer.subscriber import Batch
 
 _MOST_ROWS, _MOST_TOKENS = 64, 16

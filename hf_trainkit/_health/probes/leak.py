@@ -1,5 +1,6 @@
 """A language model that can see the token it is asked for."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe
 from hf_trainkit._health.probes.replay import Replay
 from hf_trainkit._health.rules.training import LEAK_FIX, sudden_zero_loss
+from hf_trainkit._history.meaning import Kind, Meaning
 from hf_trainkit._history.points import as_number
 from hf_trainkit._trainer.subscriber import Batch
 
@@ -31,6 +33,7 @@ class LabelLeak(Probe):
         super().__init__(run)
         self._bars = list(_LOW_LOSSES)
         self._logged_loss = float("inf")
+        self._floor = _lowest_loss(run)
         self._replay = Replay(run, self.code)
         self._doubtful: tuple[Tokens, float] | None = None
 
@@ -38,18 +41,23 @@ class LabelLeak(Probe):
         return bool(self._bars) and (self.run.probing or self._logged_loss < self._bars[0])
 
     def see_training_log(self, logs: Mapping[str, Any]) -> Finding | None:
-        self._logged_loss = as_number(logs["loss"]) or float("inf")
-        judge_by_logs = self.run.step <= 1000 and self._logged_loss < _LOW_LOSSES[-1] and self._generates()
-        return (
-            sudden_zero_loss(self.run.history) if judge_by_logs and not self._replay.is_possible() else None
-        )
+        self._logged_loss = (as_number(logs["loss"]) or math.inf) - self._floor
+        if self.run.step > 1000 or self._logged_loss >= _LOW_LOSSES[-1] or not self._generates():
+            return None
+        if (
+            Meaning(self.run.history).kind in (Kind.REINFORCEMENT, Kind.PREFERENCE)
+            or self._replay.is_possible()
+        ):
+            return None
+        problem = sudden_zero_loss(self.run.history, self._floor)
+        return self.found(problem.evidence, problem.fix) if problem else None
 
     def see_batch(self, batch: Batch) -> None:
         tokens = self._excerpt(batch.inputs)
         if tokens is None:
             self._bars = []
             return
-        loss = min(self._logged_loss, self._whole_loss(batch))
+        loss = min(self._logged_loss, self._whole_loss(batch) - self._floor)
         if loss < self._bars[0]:
             self._bars = [bar for bar in self._bars if bar <= loss]
             self._doubtful = (tokens, loss) if self._replay.is_possible() else None
@@ -59,7 +67,11 @@ class LabelLeak(Probe):
             return None
         (tokens, loss), self._doubtful = self._doubtful, None
         route = self._route(tokens)
-        return self.found(f"The loss is already {loss:.2g}, and {route}", LEAK_FIX) if route else None
+        return (
+            self.found(f"The loss is already {loss + self._floor:.2g}, and {route}", LEAK_FIX)
+            if route
+            else None
+        )
 
     def _whole_loss(self, batch: Batch) -> float:
         # Under accumulation a batch's loss may be its share of the step's.
@@ -142,6 +154,17 @@ class LabelLeak(Probe):
             if logits is not None and logits.shape[:-1] == tokens["labels"].shape
             else None
         )
+
+
+def _lowest_loss(run: LiveRun) -> float:
+    """Return the loss of a model that knows every answer, which label smoothing raises above 0."""
+    smoothing = run.args.label_smoothing_factor
+    size = getattr(getattr(run.model, "config", None), "vocab_size", None)
+    if not smoothing or not isinstance(size, int):
+        return 0.0
+    other = smoothing / size
+    right = 1 - smoothing + other
+    return -right * math.log(right) - (size - 1) * other * math.log(other)
 
 
 def _shifted(tokens: torch.Tensor, by: int) -> torch.Tensor:

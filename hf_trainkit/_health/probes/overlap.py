@@ -1,7 +1,8 @@
 """Eval rows that are also training rows."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import datasets
@@ -15,12 +16,12 @@ from hf_trainkit._data.snapshot import CannotUndo
 from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import Probe
 from hf_trainkit._history.series import is_held_out
-from hf_trainkit._trainer.loaders import eval_sets
+from hf_trainkit._trainer.loaders import eval_sets, tokenizer_of
 
 _SECONDS = 2.0  # for each of the two sides, however large they are
 _MOST_EVAL_ROWS = 2000
 _SUBSTANTIAL = 0.1
-_MASK = "attention_mask"
+_MASK, _LENGTHS = "attention_mask", "seq_lengths"
 _INPUT = re.compile(r".*(input_ids|_values|_features)|image|audio")
 _NOT_INPUT = re.compile(r"labels?|label_ids|id|idx|index|.*_id|__index.*|.*mask|length|split")
 
@@ -33,6 +34,8 @@ class EvalInTrain(Probe):
 
     def begin(self) -> Finding | None:
         train = self.run.trainer.train_dataset
+        if not any(map(is_held_out, eval_sets(self.run.trainer))):
+            self.run.tally.give_up(self.code, "there is no eval set")
         for split, held_out in (
             eval_sets(self.run.trainer).items() if self.run.state.is_world_process_zero else ()
         ):
@@ -55,22 +58,29 @@ class EvalInTrain(Probe):
         columns = _input_columns(_columns(train) & _columns(held_out)) if len(train) and len(held_out) else []
         if not columns:
             return None
-        hashes, sizes = _fingerprints(held_out, columns, _MOST_EVAL_ROWS)
-        known, _ = _fingerprints(train, columns, len(train))
+        end = getattr(tokenizer_of(self.run.trainer), "eos_token_id", None)
+        is_packed = columns == ["input_ids"] and (_is_packed(train, end) or _is_packed(held_out, end))
+        cut = partial(_unpacked, end=end) if is_packed else None
+        hashes, sizes, read = _fingerprints(held_out, columns, _MOST_EVAL_ROWS, cut)
+        known, _, known_read = _fingerprints(train, columns, len(train), cut)
+        if is_packed:  # A system prompt ends as a text does, and stands in every row.
+            hashes, first = np.unique(hashes, return_index=True)
+            sizes = sizes[first]
         shared = np.isin(hashes, known)
         # Short rows, such as greetings, repeat by chance: a few of them are not a leak.
         distinct = len(np.unique(hashes[shared]))
         share = min(shared.mean(), sizes[shared].sum() / max(sizes.sum(), 1))
         if share < _SUBSTANTIAL or distinct < min(5, max(len(hashes) / 2, 1)):
             return None
-        sampled = " sampled" if len(hashes) < len(held_out) else ""
-        scope = f"the {len(known):,} training rows" + (
-            f" read, of {len(train):,}" if len(known) < len(train) else ""
+        sampled = " sampled" if read < len(held_out) else ""
+        scope = f"the {known_read:,} training rows" + (
+            f" read, of {len(train):,}" if known_read < len(train) else ""
         )
+        unit, place = ("texts", "a text in") if is_packed else ("rows", "one of")
         called = f" {name!r}" if name else ""
         return self.found(
-            f"{shared.sum():,} of {len(hashes):,}{sampled} rows of the eval set{called} "
-            f"({shared.mean():.0%}) have the same {' and '.join(columns)} as one of {scope}.",
+            f"{shared.sum():,} of {len(hashes):,}{sampled} {unit} of the eval set{called} "
+            f"({shared.mean():.0%}) have the same {' and '.join(columns)} as {place} {scope}.",
             "Its scores flatter the model. Remove duplicates before splitting, and split before any "
             "oversampling or augmentation.",
         )
@@ -88,19 +98,53 @@ def _input_columns(columns: set[str]) -> list[str]:
     )
 
 
-def _fingerprints(rows: Any, columns: list[str], most: int) -> Prints:
-    hashes, sizes = [], []
-    for table in _tables(rows, columns, most):
+def _is_packed(rows: Any, end: int | None) -> bool:
+    """TRL notes the lengths of what it packs. Other packing gives equal blocks with end tokens inside."""
+    if _LENGTHS in _columns(rows):
+        return True
+    if end is None:
+        return False
+    sample = [row for table in _tables(rows, ["input_ids"], 8) for row in table["input_ids"].to_pylist()]
+    if not all(isinstance(row, list) for row in sample) or len({len(row) for row in sample[:-1]}) > 1:
+        return False
+    return any(
+        one != end == token != other
+        for row in sample
+        for one, token, other in zip(row, row[1:], row[2:], strict=False)
+    )
+
+
+def _unpacked(table: pa.Table, end: int | None) -> pa.Table:
+    """Return a row for each text. The same text is packed with other neighbours in another split."""
+    rows = table["input_ids"].combine_chunks()
+    tokens = rows.flatten()
+    if _LENGTHS in table.column_names:
+        ends = table[_LENGTHS].combine_chunks().flatten().to_numpy().cumsum()
+    else:
+        ends = np.union1d(
+            pc.list_value_length(rows).to_numpy().cumsum(), np.flatnonzero(tokens.to_numpy() == end) + 1
+        )
+    offsets = np.concatenate([[0], ends.clip(max=len(tokens))])
+    return pa.table({"input_ids": pa.LargeListArray.from_arrays(offsets, tokens)})
+
+
+def _fingerprints(
+    rows: Any, columns: list[str], most: int, unpack: Callable[[pa.Table], pa.Table] | None
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Return the hashes and sizes, and how many rows were read."""
+    hashes, sizes, read = [], [], 0
+    for stored in _tables(rows, columns, most):
+        table, read = unpack(stored) if unpack else stored, read + len(stored)
         mask = table[_MASK] if _MASK in table.column_names else None
         parts = [_hashed(table[name], mask) for name in columns]
         hashes.append(sum(part * np.uint64(2 * number + 1) for number, (part, _) in enumerate(parts)))
         sizes.append(sum(size for _, size in parts))
-    return np.concatenate(hashes), np.concatenate(sizes)
+    return np.concatenate(hashes), np.concatenate(sizes), read
 
 
 def _tables(rows: Any, columns: list[str], most: int) -> Iterator[pa.Table]:
     """Yield up to about `most` rows, evenly spread."""
-    wanted = [*columns, _MASK] if _MASK in _columns(rows) else columns
+    wanted = [*columns, *sorted({_MASK, _LENGTHS} & _columns(rows) - set(columns))]
     indices = range(0, len(rows), -(-len(rows) // most))
     if isinstance(rows, datasets.Dataset):
         return stored_blocks(rows, wanted, indices, _SECONDS)

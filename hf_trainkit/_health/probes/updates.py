@@ -8,9 +8,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe, some_names
-from hf_trainkit._health.rules.training import ZERO_RATE_FIX
+from hf_trainkit._health.rules.training import FROZEN_FIX, MASKED_LABELS_FIX, ZERO_RATE_FIX
 from hf_trainkit._text import counted
-from hf_trainkit._trainer.run import loss_scale, scaler_skipped_step
+from hf_trainkit._trainer.run import generates_while_training, loss_scale, scaler_skipped_step
+from hf_trainkit._trainer.subscriber import Batch
 
 _ZERO_RATE_STEPS = 5
 _PATIENT_STEPS = 16
@@ -60,10 +61,17 @@ class WeightsNotUpdating(Probe):
         self._never_reached: set[str] = set()
         self._updates = 0
         self._scale: float | None = None
+        self._has_gradient = self._has_loss = False
 
     def begin(self) -> None:
         if self.run.sharded:
             self.run.step_aside(self.code, _SHARDED, by_design=True)
+
+    def wants_batch(self) -> bool:
+        return self.run.age <= 4
+
+    def see_batch(self, batch: Batch) -> None:
+        self._has_loss = self._has_loss or bool(batch.loss.detach().nan_to_num().any())
 
     def before_update(self) -> None:
         if self.run.age == 1 and not self.run.sharded:
@@ -71,6 +79,11 @@ class WeightsNotUpdating(Probe):
             self._never_reached = set(self._checksums)
         if self._checksums:
             self._scale = loss_scale(self.run.trainer)
+        if self._checksums and not self._has_gradient:
+            gradients = (weight.grad for weight in self.run.trainable().values())
+            self._has_gradient = any(
+                each is not None and (each.is_sparse or each.any()) for each in gradients
+            )
         if self._checksums and self._never_reached:
             weights = self.run.trainable()
             self._never_reached = {
@@ -110,13 +123,17 @@ class WeightsNotUpdating(Probe):
                 "gradient checkpointing, set use_reentrant=False. If they are meant to be idle, set "
                 "requires_grad=False."
             )
-        elif still and len(still) == len(weights):
-            names, cause = still, "are bit for bit as they were"
+        elif not still or len(still) < len(weights):
+            return None
+        elif self._has_gradient:
+            names, cause = still, "are bit for bit as they were, though they have a gradient"
             fix = (
-                "Check that some labels are not -100 and that the loss depends on the output. If the "
-                "weights are 16-bit or learning_rate is tiny, the update rounds away: train in float32 or "
-                "raise the rate."
+                "The update rounds away, as it does with 16-bit weights or a tiny learning_rate. Train in "
+                "float32 or raise the rate."
             )
+        elif not generates_while_training(self.run.trainer):  # There, equal rewards have their own code.
+            names, cause = still, "have a gradient of exactly 0"
+            fix = FROZEN_FIX if self._has_loss else MASKED_LABELS_FIX
         else:
             return None
         size, total = (sum(weights[name].numel() for name in part) for part in (names, weights))
@@ -170,7 +187,7 @@ class WeightsReset(Probe):
     def before_update(self) -> Finding | None:
         if not self._names or not (self.run.probing or self._after is not None):
             return None
-        before, after, now = self._before, self._after, self._sample()
+        before, after, now = self._before, self._after, sample_weights(self.run, self._names)
         self._before, self._after, self._follow_up = now, None, self.run.probing
         if before is None or after is None:
             return None
@@ -197,13 +214,15 @@ class WeightsReset(Probe):
 
     def after_update(self) -> None:
         if self._follow_up:
-            self._after, self._follow_up = self._sample(), False
+            self._after, self._follow_up = sample_weights(self.run, self._names), False
 
-    def _sample(self) -> torch.Tensor:
-        weights = dict(self.run.model.named_parameters())
-        rows = []
-        for name in self._names:
-            flat = weights[name].detach().reshape(-1)
-            stride = len(flat) // _SAMPLE_SIZE | 1  # odd, or it would follow one column
-            rows.append(flat[::stride][:_SAMPLE_SIZE].to(self.run.args.device, torch.float32))
-        return pad_sequence(rows, batch_first=True).cpu()
+
+def sample_weights(run: LiveRun, names: list[str]) -> torch.Tensor:
+    """Return the same few numbers of each tensor every time, one row for each."""
+    weights = dict(run.model.named_parameters())
+    rows = []
+    for name in names:
+        flat = weights[name].detach().reshape(-1)
+        stride = len(flat) // _SAMPLE_SIZE | 1  # odd, or it would follow one column
+        rows.append(flat[::stride][:_SAMPLE_SIZE].to(run.args.device, torch.float32))
+    return pad_sequence(rows, batch_first=True).cpu()

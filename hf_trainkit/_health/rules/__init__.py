@@ -1,1 +1,1 @@
-"""Rules: pure functions from a run's curves to a finding. They need no torch and take linear time."""
+"""Rules: pure functions from a run's curves to a problem. They need no torch and take linear time."""

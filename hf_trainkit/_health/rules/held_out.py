@@ -1,30 +1,31 @@
 """What the eval curves show."""
 
 import math
-import re
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
 from statistics import median
 
-from hf_trainkit._health.finding import NON_FINITE, Finding
-from hf_trainkit._history.history import History
+from hf_trainkit._health.check import Problem, Skip, When, rule
+from hf_trainkit._health.finding import NON_FINITE
+from hf_trainkit._health.rules.course import Course, noise
+from hf_trainkit._history.meaning import Kind
+from hf_trainkit._history.run import checkpoint_steps
 from hf_trainkit._history.series import Series
 
-CONSTANT_FIX = (
-    "Check that the inputs reach the model and still match their labels. If they do, the model has "
-    "collapsed: lower learning_rate, add warm-up, or weight the rare classes."
-)
-_HIGHER_IS_BETTER = re.compile("acc|f1|pearson|spearman|matthews|auc|bleu|rouge|exact_match")
 _SWING_WINDOW = 8
 _NOISE_WINDOW = 20
 
 
-def overfitting(history: History, split: str | None = None) -> Finding | None:
-    losses = (line.finite() for line in history.held_out(split) if line.metric == "loss")
-    return next(filter(None, (_overfitting(history, loss) for loss in losses if loss.steps)), None)
+@rule("overfitting", When.EVALUATION, symptom_of=("eval-mismatch", "sorted-data"), may_pass=True)
+def overfitting(course: Course) -> Problem | None:
+    losses = [loss for loss in course.eval_losses() if len(loss.steps) >= 3]
+    if not losses:
+        raise Skip("there are too few evaluations with a loss")
+    return next(filter(None, (_overfitting(course, loss) for loss in losses)), None)
 
 
-def _overfitting(history: History, loss: Series) -> Finding | None:
+def _overfitting(course: Course, loss: Series) -> Problem | None:
+    history = course.history
     best = loss.values.index(min(loss.values))
     best_step, last_step = loss.steps[best], loss.steps[-1]
     lowest, *since = loss.values[best:]
@@ -35,7 +36,7 @@ def _overfitting(history: History, loss: Series) -> Finding | None:
     rise = median(since[-3:]) - lowest if len(since) > 2 else since[-1] - lowest
     share = rise / max(abs(lowest), 1e-12)
     dips = any(later < earlier for earlier, later in pairwise(since))
-    noise = _noise(loss.values[max(best - _NOISE_WINDOW, 0) :]) if len(loss.values) > 5 else 0
+    scatter = noise(loss.values[max(best - _NOISE_WINDOW, 0) :]) if len(loss.values) > 5 else 0
     if (history.get("epoch").at(last_step) or math.inf) <= 1:
         # No row has been seen twice yet, so a small rise is more likely drift.
         needed = 0.25 if len(since) > 3 else math.inf
@@ -48,9 +49,9 @@ def _overfitting(history: History, loss: Series) -> Finding | None:
         share < needed
         or rise < min(0.02 * abs(first_loss), 0.05)
         or min(since[-3:]) - lowest < rise / 3  # it swings rather than rises
-        or rise < 6 * noise  # the lowest of many noisy scores is low by luck
+        or rise < 6 * scatter  # the lowest of many noisy scores is low by luck
         or median(since[half:]) <= median(since[:half])
-        or (share < 0.3 and _scores_still_improve(history, loss.split, best_step))
+        or _score_still_improves(course, loss, best_step, share)
     ):
         return None
 
@@ -64,107 +65,134 @@ def _overfitting(history: History, loss: Series) -> Finding | None:
     now = median(train.values[end - width : end])
     if now > then - 0.03 * abs(then):
         return None
-    return Finding(
-        "overfitting",
-        loss.steps[best + 1],
+    keep, main = course.meaning.best_step or best_step, course.meaning.main_metric
+    by = f", by {main.split}_{main.metric}" if main and main.metric != "loss" else ""
+    return Problem(
         f"{loss.split}_loss rose from {lowest:.4g} at step {best_step:,} to {since[-1]:.4g} at step "
         f"{last_step:,}, while the training loss fell from {then:.4g} to {now:.4g}. "
-        f"The best step is {best_step:,}.",
-        f"Use the weights of step {best_step:,} (load_best_model_at_end=True keeps them), train for fewer "
-        "epochs, or add data, dropout or weight_decay.",
+        f"The best step is {keep:,}{by}.",
+        f"{_what_to_keep(course, keep)} Next time train for fewer epochs, or add data, dropout or "
+        "weight_decay.",
+        loss.steps[best + 1],
     )
 
 
-def _scores_still_improve(history: History, split: str, since_step: int) -> bool:
-    """A classifier's loss often rises a little, as it grows confident, while its accuracy still gains."""
-    for line in history.held_out(split):
-        if _HIGHER_IS_BETTER.search(line.metric):
-            cut = bisect_right(line.steps, since_step)
-            if 0 < cut < len(line.steps) and median(line.values[cut:][-3:]) > max(line.values[:cut]):
-                return True
-    return False
+def _what_to_keep(course: Course, step: int) -> str:
+    if step in checkpoint_steps(course.folder):
+        return f"Use checkpoint-{step}."
+    return (
+        f"The run's folder has no checkpoint of step {step:,}. To keep the best one, save at every "
+        "evaluation and set load_best_model_at_end=True."
+    )
 
 
-def eval_oscillation(history: History, split: str | None = None) -> Finding | None:
-    found = filter(None, (_oscillation(history, line.finite()) for line in history.held_out(split)))
-    return min(found, key=lambda finding: finding.step, default=None)
+def _score_still_improves(course: Course, loss: Series, since_step: int, rise: float) -> bool:
+    """A model's loss often rises as it grows confident, while its accuracy or its error rate still gains."""
+    score = course.meaning.score(loss.split)
+    higher = score and course.meaning.higher_is_better(score.metric)
+    if score is None or higher is None:
+        return False
+    score = score.finite()
+    values, cut = (
+        [value if higher else -value for value in score.values],
+        bisect_right(score.steps, since_step),
+    )
+    if not 0 < cut < len(values) or median(values[cut:][-3:]) <= max(values[:cut]):
+        return False
+    return rise < 0.3 or score.steps[values.index(max(values))] >= 0.8 * score.steps[-1]
 
 
-def _oscillation(history: History, line: Series) -> Finding | None:
+@rule("eval-oscillation", When.EVALUATION, symptom_of=("sorted-data",))
+def eval_oscillation(course: Course) -> Problem | None:
+    """One class's score, a length or a reward may swing in a healthy run, so they are left out."""
+    is_sampled = course.meaning.kind is Kind.REINFORCEMENT
+    scores = () if is_sampled else filter(None, map(course.meaning.score, course.eval_splits()))
+    lines = [line.finite() for line in (*course.eval_losses(), *scores)]
+    found = list(filter(None, (_oscillation(course, line) for line in lines)))
+    if all(len(line.steps) < _SWING_WINDOW for line in lines):
+        raise Skip("there are too few evaluations with a loss")
+    return min(found, key=lambda problem: problem.step or 0, default=None)
+
+
+def _oscillation(course: Course, line: Series) -> Problem | None:
     moves = [later - earlier for earlier, later in pairwise(line.values)]
     if len(moves) < 7:
         return None
     # Up to the swings only: a later blow-up must not make them look small.
     size = max(map(abs, line.values[:3]))
-    chance = _sampling_error(history, line)
+    chance = _sampling_error(course, line)
     for start in range(3, len(moves) - 3):
         size = max(size, abs(line.values[start]))
         floor = max(0.1 * size, chance)
         if abs(moves[start]) <= floor:
             continue
-        noise = _noise(line.values[max(start - _NOISE_WINDOW, 0) : start + 1])
+        scatter = noise(line.values[max(start - _NOISE_WINDOW, 0) : start + 1])
         window = moves[start : start + _SWING_WINDOW]
-        swings = [move for move in window if abs(move) > max(floor, 6 * noise)]
+        swings = [move for move in window if abs(move) > max(floor, 6 * scatter)]
         if swings[:1] == window[:1] and sum(one * other < 0 for one, other in pairwise(swings)) >= 3:
             values = line.values[start : start + _SWING_WINDOW + 1]
-            return Finding(
-                "eval-oscillation",
-                line.steps[start + 1],
+            return Problem(
                 f"{line.split}_{line.metric} swung {len(swings)} times between {min(values):.4g} and "
-                f"{max(values):.4g} within {len(window)} evaluations. Its noise until then was {noise:.2g}.",
+                f"{max(values):.4g} within {len(window)} evaluations. Its earlier noise was {scatter:.2g}.",
                 "Lower learning_rate or raise the batch size. Check too that the training rows are shuffled "
                 "and that every evaluation scores the same rows.",
+                line.steps[start + 1],
             )
     return None
 
 
-def _noise(values: list[float]) -> float:
-    """Return how far a value usually lies from midway between its neighbours: steady progress is no noise."""
-    triples = zip(values, values[1:], values[2:], strict=False)
-    return median(abs(value - (before + after) / 2) for before, value, after in triples)
-
-
-def _sampling_error(history: History, line: Series) -> float:
+def _sampling_error(course: Course, line: Series) -> float:
     """Return how far a score between 0 and 1 moves when a few rows of a small eval set change sides."""
     if line.metric == "loss" or max(map(abs, line.values)) > 1:
         return 0.0
-    seconds, rate = (history.get(name, line.split).values for name in ("runtime", "samples_per_second"))
-    rows = seconds[0] * rate[0] if seconds and rate else 0
-    return max(0.1, 1 / math.sqrt(rows)) if rows >= 1 else 0.1
+    return max(0.1, 1 / math.sqrt(course.eval_rows(line.split) or math.inf))
 
 
-def non_finite_eval_loss(history: History, split: str | None = None) -> Finding | None:
-    for line in history.held_out(split):
+@rule(NON_FINITE, When.EVALUATION)
+def non_finite_eval_loss(course: Course) -> Problem | None:
+    for line in course.history.held_out(course.split):
         for step, value in zip(line.steps, line.values, strict=True) if line.metric == "loss" else ():
             if not math.isfinite(value):
-                return Finding(
-                    NON_FINITE,
-                    step,
+                return Problem(
                     f"{line.split}_loss is {value}.",
                     "If training itself is sound, look in the eval set for NaN inputs and for batches whose "
                     "labels are all -100, and turn fp16_full_eval off.",
+                    step,
                 )
     return None
 
 
-def frozen_scores(history: History) -> Finding | None:
-    """Predictions are not logged, but one answer for every row leaves its mark on the scores."""
-    train = history.get("loss").finite().values
-    third = max(len(train) // 3, 1)
-    flat_loss = len(train) > 2 and median(train[-third:]) > 0.95 * median(train[:third])
-    for line in history.held_out():
-        recent = line.last(4)
-        if len(recent.steps) < 4 or recent.steps[-1] < 200:
-            continue
-        same = len(set(recent.values)) == 1
-        if (
-            (line.metric == "accuracy" and same and flat_loss and recent.values[0] < 0.9)
-            or (line.metric == "matthews_correlation" and same and recent.values[0] == 0)
-            or (line.metric in ("pearson", "spearmanr") and all(map(math.isnan, recent.values)))
-        ):
-            evidence = (
-                f"{line.split}_{line.metric} was exactly {recent.values[0]:.4g} in each of the last 4 "
-                "evaluations, as when every row gets the same answer."
+@rule("no-eval-loss", When.EVALUATION)
+def evaluations_give_nothing(course: Course) -> Problem | None:
+    """With scores but no loss, the eval set may have no labels by design, as in question answering."""
+    timed = [line for line in course.history if line.held_out and line.metric == "runtime"]
+    timed = [line for line in timed if line.split.startswith("eval") and course.split in (None, line.split)]
+    if not timed:
+        raise Skip("nothing was evaluated")
+    for line in timed:
+        if not course.history.held_out(line.split):
+            return Problem(
+                f"The evaluation logged {line.split}_runtime, but neither a loss nor a metric.",
+                "Check that the eval rows have labels. If they do, tell Trainer their key, as in "
+                'TrainingArguments(label_names=["labels"]).',
+                line.steps[0],
             )
-            return Finding("constant-predictions", recent.steps[0], evidence, CONSTANT_FIX)
     return None
+
+
+@rule("best-metric-reversed", live_knows_better=True)
+def worst_checkpoint_is_kept(course: Course) -> Problem | None:
+    meaning, line = course.meaning, course.meaning.selected_metric
+    if line is None:
+        raise Skip("the run selects no best checkpoint")
+    # An old Trainer compares only the evaluations that it saves, so a rising loss may be kept by right.
+    if line.metric == "loss" or len(set(line.values)) < 3:
+        return None
+    if meaning.higher_is_better(line.metric) is not False or not meaning.selects_highest:
+        return None
+    return Problem(
+        f"The run selects its highest {line.split}_{line.metric}, {max(line.finite().values):.4g}. "
+        f"Lower is better, and step {meaning.best_step or 0:,} has {min(line.finite().values):.4g}.",
+        "Set greater_is_better=False.",
+        meaning.facts.best_step,
+    )

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
-from hf_trainkit._health.finding import Finding
-from hf_trainkit._history.history import History
+from hf_trainkit._health.check import Problem, Skip, rule
+from hf_trainkit._health.rules.course import Course
+from hf_trainkit._history.meaning import Kind
 from hf_trainkit._history.series import Series
 from hf_trainkit._text import counted
 
 _FEWEST_LOGS = 8
 _LEVEL_LOGS = 8
 _SPREAD_LOGS = 50
+_LASTING_LOGS = 3
 
 
 @dataclass
@@ -25,8 +27,13 @@ class _Spike:
     recovered_at: int | None = None
 
 
-def loss_spike(history: History) -> Finding | None:
-    loss = _measured(history.get("loss"))
+@rule("loss-spike", symptom_of=("sorted-data",), may_pass=True)
+def loss_spike(course: Course) -> Problem | None:
+    if course.meaning.kind is Kind.REINFORCEMENT:
+        raise Skip("the loss of reinforcement learning does not show progress")
+    loss = _measured(course.history.get("loss"))
+    if len(loss.steps) <= _FEWEST_LOGS:
+        raise Skip("there are too few training logs")
     spikes = _spikes(loss)
     if not spikes:
         return None
@@ -44,16 +51,19 @@ def loss_spike(history: History) -> Finding | None:
         "One spike that recovers is usually a bad batch: look at the rows of that step. If spikes repeat "
         "or last, resume from an earlier checkpoint with a lower learning_rate or max_grad_norm."
     )
-    return Finding("loss-spike", first.step, evidence, fix)
+    return Problem(evidence, fix, first.step)
 
 
 def could_be_spiking(loss: Series) -> bool:
-    """A quick look at the newest log, so that a live run need not search its whole history each time."""
-    recent = _measured(loss.last(_SPREAD_LOGS + 1))
-    if len(recent.steps) <= _FEWEST_LOGS:
+    """A quick look at the newest logs, so that a live run need not search its whole history each time."""
+    *earlier, newest = [0.0, *loss.values[-_LEVEL_LOGS - _LASTING_LOGS :]]
+    if not newest > 1.3 * median(earlier[1:] or earlier):
         return False
-    *calm, value = recent.values
-    return _spike_at(recent.steps[-1], value, calm, _start(loss), 1.0) is not None
+    recent, start = _measured(loss.last(_SPREAD_LOGS + _LASTING_LOGS)).values, _start(loss)
+    return any(
+        len(recent) - back >= _FEWEST_LOGS and _spike_at(0, recent[-back], recent[:-back], start, 1.0)
+        for back in (1, _LASTING_LOGS)
+    )
 
 
 def _measured(loss: Series) -> Series:
@@ -73,12 +83,11 @@ def _outcome(spike: _Spike, loss: Series) -> str:
 
 def _spikes(loss: Series) -> list[_Spike]:
     spikes: list[_Spike] = []
-    if len(loss.steps) <= _FEWEST_LOGS:
-        return spikes
     start = _start(loss)
     usual_gap = median(later - earlier for earlier, later in pairwise(loss.steps))
     calm = deque(loss.values[:1], maxlen=_SPREAD_LOGS)
-    for (previous, step), value in zip(pairwise(loss.steps), loss.values[1:], strict=True):
+    for index, (previous, step) in enumerate(pairwise(loss.steps), start=1):
+        value = loss.values[index]
         if spikes and (spike := spikes[-1]).recovered_at is None:
             spike.peak = max(spike.peak, value)
             if value - spike.level <= max(4 * spike.noise, 0.1 * (spike.peak - spike.level)):
@@ -89,11 +98,24 @@ def _spikes(loss: Series) -> list[_Spike]:
             # A log that averages fewer steps than the others is noisier than they are.
             widening = math.sqrt(max(usual_gap / (step - previous), 1))
             found = _spike_at(step, value, list(calm), start, widening)
+        if found and not _is_more_than_a_hard_batch(
+            found, loss.values[index : index + _LASTING_LOGS], start, usual_gap
+        ):
+            continue
         if found:
             spikes.append(found)
         else:
             calm.append(value)
     return spikes
+
+
+def _is_more_than_a_hard_batch(spike: _Spike, values: list[float], start: float, gap: float) -> bool:
+    """A long run with small batches is bound to meet an outlier, but the next batch is as usual again."""
+    is_scattered = spike.noise > 0.1 * abs(spike.level)
+    if not is_scattered and (gap >= 10 or spike.peak > 2 * start):
+        return True
+    raised = spike.level + max(0.3 * abs(spike.level), 4 * spike.noise, 0.1 * start)
+    return len(values) == _LASTING_LOGS and min(values) > raised
 
 
 def _spike_at(step: int, value: float, calm: list[float], start: float, widening: float) -> _Spike | None:

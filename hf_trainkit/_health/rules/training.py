@@ -5,8 +5,11 @@ from collections.abc import Callable
 from itertools import takewhile
 from statistics import median
 
-from hf_trainkit._health.finding import NON_FINITE, Finding
+from hf_trainkit._health.check import Problem, Skip, When, rule
+from hf_trainkit._health.finding import NON_FINITE
+from hf_trainkit._health.rules.course import Course
 from hf_trainkit._history.history import History
+from hf_trainkit._history.meaning import Kind
 
 NON_FINITE_FIX = (
     "Resume from the last good checkpoint with a lower learning_rate, or with bf16 in place of fp16. Look "
@@ -20,12 +23,21 @@ LEAK_FIX = (
     "A causal model needs a causal mask (is_decoder=True for BERT) and a loss that shifts the labels by one. "
     "A masked model needs masked inputs. Neither the source nor decoder_input_ids may equal the labels."
 )
+MASKED_LABELS_FIX = (
+    "Every label is probably -100. Check how the labels are masked, and that truncation does not cut the "
+    "targets off: show_batch(trainer) marks the supervised tokens."
+)
+FROZEN_FIX = (
+    "The loss does not depend on the trainable weights. Check that they are not frozen, that an adapter is "
+    "active and was loaded with is_trainable=True, and that nothing detaches the output."
+)
 # A loss scaler starts too high, and skips steps while it halves the scale.
 _MOST_SKIPPED_STEPS = 30
 
 
-def non_finite_training(history: History) -> Finding | None:
-    loss, norm = history.get("loss"), history.get("grad_norm")
+@rule(NON_FINITE)
+def non_finite_training(course: Course) -> Problem | None:
+    loss, norm = course.history.get("loss"), course.history.get("grad_norm")
     # Broken weights stay broken, whereas the gradient is finite again after a step that fp16 skipped.
     broken = _trailing(norm.values, lambda value: not math.isfinite(value))
     since = norm.steps[-broken] if broken else math.inf
@@ -37,32 +49,37 @@ def non_finite_training(history: History) -> Finding | None:
                 f"grad_norm is {norm.at(step)} from step {since:,} on, and the loss is not finite by step "
                 f"{step:,}. Trainer logs such a loss as 0.0."
             )
-            return Finding(NON_FINITE, int(since), evidence, NON_FINITE_FIX)
+            return Problem(evidence, NON_FINITE_FIX, int(since))
         # Without its filter, Trainer's running loss stays NaN for good after one NaN batch.
         if math.isfinite(previous) and math.isfinite(norm.at(step) or 0):
-            return Finding(NON_FINITE, step, f"The training loss is {value}.", NON_FINITE_FIX)
+            return Problem(f"The training loss is {value}.", NON_FINITE_FIX, step)
     if broken > 2 and norm.steps[-1] - since > _MOST_SKIPPED_STEPS:
         evidence = f"grad_norm is {norm.values[-1]} in all {broken:,} logs from step {since:,} on."
-        return Finding(NON_FINITE, int(since), evidence, NON_FINITE_FIX)
+        return Problem(evidence, NON_FINITE_FIX, int(since))
     zeros = _trailing(loss.values, lambda value: value == 0)
-    if not norm.steps and 2 <= zeros < len(loss.values) and loss.values[-zeros - 1] > 0.1:
+    is_policy = course.meaning.kind is Kind.REINFORCEMENT
+    if not norm.steps and not is_policy and 2 <= zeros < len(loss.values) and loss.values[-zeros - 1] > 0.1:
         evidence = (
             f"The loss went from {loss.values[-zeros - 1]:.4g} to exactly 0.0 and stayed there for "
             f"{zeros:,} logs, which is how Trainer logs NaN."
         )
-        return Finding(NON_FINITE, loss.steps[-zeros], evidence, NON_FINITE_FIX)
+        return Problem(evidence, NON_FINITE_FIX, loss.steps[-zeros])
     return None
 
 
-def zero_learning_rate(history: History) -> Finding | None:
+@rule("zero-learning-rate", live_knows_better=True)
+def zero_learning_rate(course: Course) -> Problem | None:
+    history = course.history
     rate, norm = history.get("learning_rate"), history.get("grad_norm")
+    if len(rate.steps) < 2:
+        raise Skip("there are too few training logs")
     zeros = _trailing(rate.values, lambda value: value == 0)
     # The schedule waits at its start while fp16 skips steps.
     steps = [step for step in rate.steps[len(rate.steps) - zeros :] if math.isfinite(norm.at(step) or 0)]
     if len(steps) < 2 or steps[-1] - steps[0] < max(4, 0.02 * steps[-1]) or _learns_after(history, steps[0]):
         return None
     evidence = f"The learning rate is 0 in all {len(steps):,} logs from step {steps[0]:,} to {steps[-1]:,}."
-    return Finding("zero-learning-rate", steps[0], evidence, ZERO_RATE_FIX)
+    return Problem(evidence, ZERO_RATE_FIX, steps[0])
 
 
 def _learns_after(history: History, step: int) -> bool:
@@ -77,31 +94,69 @@ def _learns_after(history: History, step: int) -> bool:
     return half > 1 and median(values[half:]) < 0.8 * median(values[:half])
 
 
-def zero_gradient(history: History) -> Finding | None:
-    norm = history.get("grad_norm")
+@rule("weights-not-updating", When.MILESTONE, symptom_of=("no-reward-signal", "targets-lost", NON_FINITE))
+def zero_gradient(course: Course) -> Problem | None:
+    norm, loss = course.history.get("grad_norm"), course.history.get("loss")
+    if len(loss.steps) < 3:
+        raise Skip("there are too few training logs")
     if len(norm.steps) < 3 or norm.steps[-1] < 10 or any(norm.values):
         return None
-    return Finding(
-        "weights-not-updating",
-        norm.steps[0],
-        f"grad_norm is exactly 0 in all {len(norm.steps):,} logs up to step {norm.steps[-1]:,}.",
-        "Check that some labels are not -100, and that the loss depends on the model's output.",
+    is_policy = course.meaning.kind is Kind.REINFORCEMENT
+    if is_policy and not any(course.history.get("reward_std").values):
+        return None  # Equal rewards are to blame, and have their own code.
+    evidence = f"grad_norm is exactly 0 in all {len(norm.steps):,} logs up to step {norm.steps[-1]:,}"
+    if is_policy and min(course.history.get("completions/clipped_ratio").values, default=0) == 1:
+        fix = "Every completion is cut off, and may be masked for it. Raise max_completion_length."
+        return Problem(f"{evidence}.", fix, norm.steps[0])
+    if is_policy or any(loss.values):
+        return Problem(f"{evidence}.", FROZEN_FIX, norm.steps[0])
+    return Problem(f"{evidence}, and so is the loss.", MASKED_LABELS_FIX, norm.steps[0])
+
+
+@rule("weights-not-updating", When.MILESTONE)
+def zero_loss(course: Course) -> Problem | None:
+    """An easy task also reaches 0.0, but by degrees. A policy's loss is 0 by design."""
+    loss = course.history.get("loss")
+    if len(loss.steps) < 2:
+        raise Skip("there are too few training logs")
+    zeros = _trailing(loss.values, lambda value: value == 0)
+    if course.meaning.kind is Kind.REINFORCEMENT or zeros < max(len(loss.values) / 2, 2):
+        return None
+    if loss.steps[-1] < 10 or (zeros < len(loss.values) and loss.values[-zeros - 1] < 0.1):
+        return None
+    return Problem(
+        f"The training loss is exactly 0.0 in all {zeros:,} logs from step {loss.steps[-zeros]:,} on, so "
+        "nothing is learnt from it.",
+        f"{MASKED_LABELS_FIX} Trainer also logs a NaN loss as 0.0, unless you set "
+        "logging_nan_inf_filter=False.",
+        loss.steps[-zeros],
     )
 
 
-def sudden_zero_loss(history: History) -> Finding | None:
-    """For language models only: text that has not been seen before cannot be predicted this well."""
+@rule("label-leak", live_knows_better=True)
+def too_good_for_text(course: Course) -> Problem | None:
+    if course.meaning.kind is not Kind.LANGUAGE_MODEL:
+        raise Skip("the run is not known to train a language model")
+    return sudden_zero_loss(course.history)
+
+
+def sudden_zero_loss(history: History, floor: float = 0.0) -> Problem | None:
+    """Text that has not been seen before cannot be predicted this well. Label smoothing sets a `floor`."""
+    accuracy = history.get("mean_token_accuracy")
     loss, epoch = history.get("loss"), history.get("epoch")
     for index, step in enumerate(loss.steps):
         if step > 1000 or (epoch.at(step) or 0) > 1:
             break
         rest = loss.values[index : index + 5]
-        if len(rest) > 1 and rest[0] > 0 and all(0 <= value < 0.05 for value in rest):
+        is_low = all(0 <= value < floor + 0.05 for value in rest)
+        # The floor of a saved run is unknown, but smoothing leaves the accuracy as it is.
+        is_right = min(accuracy.at(each) or 0 for each in loss.steps[index : index + 5]) > 0.995
+        if len(rest) > 1 and rest[0] > 0 and (is_low or is_right):
             evidence = (
-                f"This language model's loss is {rest[0]:.2g} by step {step:,}, before it has seen any row "
-                "twice. Natural text stays above 1 or so; only formulaic targets come this low."
+                f"This language model predicts nearly every token by step {step:,} (loss {rest[0]:.2g}), "
+                "before it has seen any row twice. Only formulaic targets are this easy."
             )
-            return Finding("label-leak", step, evidence, LEAK_FIX)
+            return Problem(evidence, LEAK_FIX, step)
     return None
 
 

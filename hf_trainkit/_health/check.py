@@ -1,0 +1,111 @@
+"""What a check is: a small function over plain evidence, which a decorator gives its code."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+from hf_trainkit._health.finding import Finding
+
+if TYPE_CHECKING:
+    from hf_trainkit._health.rules.course import Course
+    from hf_trainkit._health.setup.evidence import Setup
+
+Evidence = TypeVar("Evidence")
+
+
+class Skip(Exception):
+    """The check cannot be made, or not yet. The text says why, as in "there is no eval set"."""
+
+
+class Problem(NamedTuple):
+    """What a check returns for a fault. Without a step, it showed at the step that was judged."""
+
+    evidence: str
+    fix: str
+    step: int | None = None
+
+
+class When(Enum):
+    """When a live run applies a rule."""
+
+    EVALUATION = auto()
+    MILESTONE = auto()  # a few times in the course of the run
+    NEVER = auto()  # The monitor or a probe sees this sooner and more surely.
+
+
+@dataclass(frozen=True)
+class Check(Generic[Evidence]):
+    code: str
+    judge: Callable[[Evidence], Problem | None]
+    when: When = When.NEVER
+    symptom_of: tuple[str, ...] = ()  # With one of these codes found, this one would only repeat it.
+    may_pass: bool = False  # The rest of the run may change the evidence, or disprove it.
+    live_knows_better: bool = False  # A saved history does not overrule the callback's verdict.
+
+
+SETUP_CHECKS: list["Check[Setup]"] = []
+RULES: list["Check[Course]"] = []
+
+SetupJudge = Callable[["Setup"], Problem | None]
+RuleJudge = Callable[["Course"], Problem | None]
+
+
+def setup_check(code: str, *, symptom_of: tuple[str, ...] = ()) -> Callable[[SetupJudge], SetupJudge]:
+    def register(judge: SetupJudge) -> SetupJudge:
+        SETUP_CHECKS.append(Check(code, judge, symptom_of=symptom_of))
+        return judge
+
+    return register
+
+
+def rule(
+    code: str,
+    when: When = When.NEVER,
+    *,
+    symptom_of: tuple[str, ...] = (),
+    may_pass: bool = False,
+    live_knows_better: bool = False,
+) -> Callable[[RuleJudge], RuleJudge]:
+    def register(judge: RuleJudge) -> RuleJudge:
+        RULES.append(Check(code, judge, when, symptom_of, may_pass, live_knows_better))
+        return judge
+
+    return register
+
+
+class Tally:
+    """Which codes were looked for, and why the others were not. A code is in at most one of the two."""
+
+    def __init__(self) -> None:
+        self.checked: list[str] = []
+        self.skipped: dict[str, str] = {}
+
+    def ran(self, code: str) -> None:
+        self.skipped.pop(code, None)
+        if code not in self.checked:
+            self.checked.append(code)
+
+    def skip(self, codes: str | Iterable[str], reason: str) -> None:
+        for code in [codes] if isinstance(codes, str) else codes:
+            if code not in self.checked:
+                self.skipped[code] = reason
+
+    def give_up(self, code: str, reason: str) -> None:
+        """Skip a code that was counted as looked for."""
+        if code in self.checked:
+            self.checked.remove(code)
+        self.skipped[code] = reason
+
+    def apply(self, check: Check[Evidence], evidence: Evidence, step: int) -> Finding | None:
+        try:
+            problem = check.judge(evidence)
+        except Skip as reason:
+            self.skip(check.code, str(reason))
+            return None
+        self.ran(check.code)
+        if problem is None:
+            return None
+        return Finding(
+            check.code, step if problem.step is None else problem.step, problem.evidence, problem.fix
+        )

@@ -1,0 +1,136 @@
+"""What a live run measures of its own progress, since Trainer's logs may come only every 500 steps."""
+
+from collections import deque
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from hf_trainkit._health.probes.base import LiveRun
+from hf_trainkit._health.probes.replay import logits_of
+from hf_trainkit._health.probes.updates import sample_weights
+from hf_trainkit._health.rules.course import Fit, Updates
+from hf_trainkit._history.points import CURVE, TRAIN
+from hf_trainkit._history.series import Series
+from hf_trainkit._trainer.subscriber import Batch
+
+FIRST_STEP = 32  # after the first few. A shorter run is not judged by its progress.
+_SAMPLES = 256
+_MOST_CLASSES, _MOST_LOGITS = 1000, 2**16
+_FEWEST_LABELS = 200
+_MATRICES = 16
+
+
+class _Sample(NamedTuple):
+    step: int
+    outputs: torch.Tensor
+    labels: torch.Tensor
+
+
+class Progress:
+    """Keeps small tensors of some steps where they are, so that the device is read only at a milestone."""
+
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        self._every = min(max(run.state.max_steps // _SAMPLES, 1), 8)
+        self._unread: list[tuple[int, torch.Tensor]] = []
+        self._losses = Series(TRAIN, CURVE, "loss")
+        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES // 2)
+        self._is_fresh = run.step == 0
+        self._matrices: list[str] = []
+        self._first: torch.Tensor | None = None
+        self._before: torch.Tensor | None = None
+        self._largest = 0.0
+
+    def wants_batch(self) -> bool:
+        age = self._run.age
+        # Ever more sparsely, so that a run of any length keeps a few thousand numbers.
+        return age <= 16 or (age >= FIRST_STEP and age % (self._every * (age // 8192 + 1)) == 0)
+
+    def see_batch(self, batch: Batch) -> None:
+        self._unread.append((self._run.step, batch.loss.detach()))
+        outputs, labels = logits_of(batch.outputs), batch.inputs.get("labels")
+        if outputs is None or not isinstance(labels, torch.Tensor) or self._run.facts.is_language_model:
+            return
+        if labels.is_floating_point():
+            is_usable = labels.ndim == 1 and labels.numel() == outputs.numel()
+        else:
+            is_usable = labels.shape == outputs.shape[:-1] and 1 < outputs.shape[-1] <= _MOST_CLASSES
+        if is_usable and labels.ndim and (rows := _MOST_LOGITS // outputs[0].numel()):
+            self._samples.append(_Sample(self._run.step, outputs[:rows].clone(), labels[:rows].clone()))
+
+    def before_update(self) -> None:
+        run = self._run
+        if run.age == 1 and not run.sharded:
+            names = [
+                name for name, weight in run.trainable().items() if weight.ndim > 1 and "embed" not in name
+            ]
+            self._matrices = names[:: -(-len(names) // _MATRICES) or 1]
+        if self._matrices and (run.probing or run.step == run.warmup_steps + 1):
+            self._before = sample_weights(run, self._matrices)
+            self._first = self._before if self._first is None else self._first
+
+    def after_update(self) -> None:
+        before, self._before = self._before, None
+        if before is not None:
+            self._largest = max(self._largest, self._moved_since(before))
+
+    def losses(self) -> Series | None:
+        """Return None after a resume, where the first loss is not the untrained model's."""
+        unread, self._unread = self._unread, []
+        if unread and self._is_fresh:
+            self._losses.steps += [step for step, _ in unread]
+            self._losses.values += torch.stack([loss.float().mean() for _, loss in unread]).tolist()
+        return self._losses if self._losses.steps else None
+
+    def fit(self) -> Fit | None:
+        recent = [sample for sample in self._samples if sample.step > 0.6 * self._run.step]
+        if not recent or len({sample.outputs.shape[-1] for sample in recent if sample.outputs.ndim > 1}) > 1:
+            return None
+        labels = torch.cat([sample.labels.flatten() for sample in recent]).cpu()
+        outputs = torch.cat([each.outputs.reshape(each.labels.numel(), -1) for each in recent]).float().cpu()
+        if not outputs.isfinite().all():
+            return None
+        return (
+            _regression_fit(outputs[:, 0], labels.float())
+            if labels.is_floating_point()
+            else _class_fit(outputs, labels)
+        )
+
+    def updates(self) -> Updates | None:
+        return (
+            Updates(self._largest, self._moved_since(self._first))
+            if self._first is not None and self._largest
+            else None
+        )
+
+    def _moved_since(self, earlier: torch.Tensor) -> float:
+        assert self._first is not None
+        size = self._first.norm(dim=1)  # 0 for LoRA's second matrix, which says nothing of scale
+        shares = ((sample_weights(self._run, self._matrices) - earlier).norm(dim=1) / size)[size > 0]
+        return float(shares.median()) if len(shares) else 0.0
+
+
+def _class_fit(logits: torch.Tensor, labels: torch.Tensor) -> Fit | None:
+    known = (labels >= 0) & (labels < logits.shape[1])
+    logits, labels = logits[known], labels[known].long()
+    counts = labels.bincount(minlength=logits.shape[1])
+    # With only a few labels beside the commonest, luck decides.
+    if len(labels) < _FEWEST_LABELS or len(labels) - counts.max() < 20:
+        return None
+    scores, shares = logits.log_softmax(dim=1), counts / len(labels)
+    standard = (scores - scores.mean(dim=0)) / scores.std(dim=0).clamp(min=1e-6)
+    # For each row, how far its own class's score lies above that of the other rows.
+    lead = standard.gather(1, labels[:, None])[:, 0] / (1 - shares[labels])
+    separation = (lead / counts[labels]).sum() / (counts > 0).sum()
+    loss, prior = functional.nll_loss(scores, labels), torch.special.entr(shares).sum()
+    return Fit(len(labels), float(loss), float(prior), float(separation))
+
+
+def _regression_fit(outputs: torch.Tensor, labels: torch.Tensor) -> Fit | None:
+    if len(labels) < _FEWEST_LABELS or not labels.var() > 0:
+        return None
+    correlation = torch.stack([outputs, labels]).corrcoef()[0, 1].nan_to_num()
+    return Fit(
+        len(labels), float(functional.mse_loss(outputs, labels)), float(labels.var()), 2 * float(correlation)
+    )

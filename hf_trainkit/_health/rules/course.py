@@ -1,0 +1,93 @@
+"""The evidence that rules judge: a run's history so far, and what a live run has measured beside it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from hf_trainkit._health.check import Skip
+from hf_trainkit._history.history import History
+from hf_trainkit._history.meaning import Kind, Meaning
+from hf_trainkit._history.series import Series
+
+
+class Fit(NamedTuple):
+    """How well a classifier's or a regressor's outputs matched the labels of recent training batches."""
+
+    labels: int
+    loss: float  # plain cross-entropy or squared error, whatever loss is trained
+    baseline: float  # the same for always answering with the classes' shares, or the mean
+    separation: float  # how far the outputs move with the label, in standard deviations
+
+
+class Updates(NamedTuple):
+    """Sizes as a share of the weights' own, for the median matrix."""
+
+    largest: float  # of one step
+    drift: float  # from the first step until now
+
+
+@dataclass(frozen=True)
+class Course:
+    meaning: Meaning
+    step: int
+    max_steps: int | None
+    folder: Path
+    split: str | None = None  # the one eval set to judge, in place of all
+    sampled_loss: Series | None = None
+    fit: Fit | None = None
+    updates: Updates | None = None
+
+    @property
+    def history(self) -> History:
+        return self.meaning.history
+
+    def training_loss(self) -> Series:
+        """Return the logged losses, or those that a live run sampled if it logs seldom."""
+        if self.meaning.kind is Kind.REINFORCEMENT:
+            raise Skip("the loss of reinforcement learning does not show progress")
+        logged = self.history.get("loss").finite()
+        is_enough = len(logged.steps) >= 10 or self.sampled_loss is None
+        return logged if is_enough or self.sampled_loss is None else self.sampled_loss.finite()
+
+    def eval_losses(self) -> list[Series]:
+        if self.meaning.kind is Kind.REINFORCEMENT:
+            return []
+        lines = (line.finite() for line in self.history.held_out(self.split) if line.metric == "loss")
+        return [line for line in lines if line.steps]
+
+    def eval_splits(self) -> list[str]:
+        return list(dict.fromkeys(line.split for line in self.history.held_out(self.split)))
+
+    def eval_rows(self, split: str) -> float | None:
+        seconds, rate = (self.history.get(name, split).values for name in ("runtime", "samples_per_second"))
+        rows = seconds[0] * rate[0] if seconds and rate else 0
+        return rows if 1 <= rows < math.inf else None
+
+    def peak_rate(self) -> tuple[int, float] | None:
+        """Return the step at which warm-up ended, and the learning rate there."""
+        rates = self.history.get("learning_rate").finite()
+        peak = max(rates.values, default=0.0)
+        return (rates.steps[rates.values.index(peak)], peak) if peak > 0 else None
+
+    def require_progress(self, fewest: int, share: float, plenty: int) -> None:
+        """Skip until the run has done `fewest` steps, and either that share of all or `plenty`."""
+        if self.step < fewest or self.step < min(share * (self.max_steps or self.step), plenty):
+            raise Skip("the run is too short to judge")
+
+    def gain(self, line: Series, earlier: float, later: float) -> float:
+        """Return by what share the metric has improved. It is negative if it got worse."""
+        change = (later - earlier) / max(abs(earlier), 1e-12)
+        return change if self.meaning.higher_is_better(line.metric) else -change
+
+
+def noise(values: Sequence[float]) -> float:
+    """Return how far a value usually lies from midway between its neighbours: steady progress is no noise."""
+    triples = zip(values, values[1:], values[2:], strict=False)
+    return median([abs(value - (before + after) / 2) for before, value, after in triples] or [0.0])
+
+
+def latest(values: Sequence[float], share: float) -> Sequence[float]:
+    return values[-max(int(len(values) * share), 1) :]

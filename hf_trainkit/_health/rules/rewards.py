@@ -1,0 +1,77 @@
+"""What the logs of preference training and of reinforcement learning show."""
+
+import math
+from statistics import fmean
+
+from hf_trainkit._health.check import Problem, Skip, When, rule
+from hf_trainkit._health.rules.course import Course, latest, noise
+from hf_trainkit._history.meaning import Kind
+
+
+@rule("no-reward-signal", When.MILESTONE, symptom_of=("non-finite", "zero-learning-rate"), may_pass=True)
+def no_reward_signal(course: Course) -> Problem | None:
+    if course.meaning.kind not in (Kind.REINFORCEMENT, Kind.PREFERENCE):
+        raise Skip("the run logs no rewards")
+    # A healthy policy may need a while to earn its first reward.
+    course.require_progress(20, share=0.5, plenty=300)
+    return _equal_rewards(course) if course.meaning.kind is Kind.REINFORCEMENT else _no_margin(course)
+
+
+def _equal_rewards(course: Course) -> Problem | None:
+    # Newer versions of TRL log the share of groups, and older ones only the groups' mean deviation.
+    spread, rewards = (course.history.get(name).finite().values for name in ("reward_std", "reward"))
+    equal = course.history.get("frac_reward_zero_std").finite().values or [float(not each) for each in spread]
+    if not equal:
+        raise Skip("the run does not log how its rewards spread")
+    share = fmean(latest(equal, 0.5))
+    if share < 0.85:
+        return None
+    # Once the policy has mastered the task, every completion gets the top reward.
+    first, now = (
+        fmean(part or [0.0]) for part in (rewards[: max(len(rewards) // 5, 1)], latest(rewards, 0.5))
+    )
+    if fmean(equal[: max(len(equal) // 5, 1)]) < 0.7 and now - first > max(0.1 * abs(first), noise(rewards)):
+        return None
+    return Problem(
+        f"In {share:.0%} of the recent groups, every completion got the same reward (about {now:.3g}). Such "
+        "a group has no advantage, and gives no gradient.",
+        "Call the reward function on a few completions and look at what it returns. If the task is too hard "
+        "or too easy, give partial rewards or change the prompts. A higher temperature or num_generations "
+        "makes completions differ more.",
+    )
+
+
+def _no_margin(course: Course) -> Problem | None:
+    losses, margins = (course.history.get(name).finite().values for name in ("loss", "rewards/margins"))
+    if not losses or not margins:
+        raise Skip("the run logs no reward margins")
+    loss, margin = fmean(latest(losses, 0.25)), fmean(map(abs, latest(margins, 0.25)))
+    if margin > 0.004 or (margin > 1e-6 and abs(loss - math.log(2)) > 0.002):
+        return None
+    return Problem(
+        f"The loss is still {loss:.4f}, and the chosen and the rejected rewards differ by {margin:.2g}.",
+        "Check that ref_model is not the very model that is trained, that chosen and rejected still differ "
+        "after truncation to max_length, and that the adapter is trainable. Then raise learning_rate.",
+    )
+
+
+@rule("completions-cut", When.MILESTONE, symptom_of=("non-finite",), may_pass=True)
+def completions_cut(course: Course) -> Problem | None:
+    cut, lengths = (
+        course.history.get(name).finite().values
+        for name in ("completions/clipped_ratio", "completion_length")
+    )
+    if not cut and not lengths:
+        raise Skip("the run generates no completions")
+    course.require_progress(20, share=0.5, plenty=100)
+    if cut and (share := fmean(latest(cut, 0.5))) > 0.5 and fmean(latest(cut, 0.1)) > 0.5:
+        evidence = f"{share:.0%} of the recent completions hit the length limit before their end token."
+    elif not cut and len(lengths) >= 4 and set(latest(lengths, 0.5)) == {max(lengths)} and max(lengths) >= 16:
+        evidence = f"Every recent completion has exactly {max(lengths):g} tokens, which must be the limit."
+    else:
+        return None
+    return Problem(
+        evidence,
+        "Raise max_completion_length, or the rewards judge unfinished answers. If the model never stops, "
+        "check that the tokenizer's eos_token is the one that ends a turn in the chat template.",
+    )

@@ -1,0 +1,1 @@
+"""Checks of the settings and the first batches: functions over plain evidence, which need no torch."""

@@ -1,0 +1,28 @@
+"""How long Trainer will train and warm up, also before it has begun."""
+
+import math
+from collections.abc import Sized
+
+from transformers import SchedulerType, Trainer
+
+_NO_WARMUP = (SchedulerType.CONSTANT, SchedulerType.REDUCE_ON_PLATEAU)
+
+
+def planned_steps(trainer: Trainer) -> int | None:
+    args, rows = trainer.args, trainer.train_dataset
+    if trainer.is_in_train or trainer.state.global_step:
+        return trainer.state.max_steps
+    if args.max_steps > 0:
+        return args.max_steps
+    # GRPO's sampler repeats each prompt, so its rows do not give the steps.
+    if not isinstance(rows, Sized) or isinstance(rows, dict) or hasattr(args, "num_generations"):
+        return None
+    batches = math.ceil(len(rows) / (args.train_batch_size * args.world_size))
+    return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
+
+
+def warmup_steps(trainer: Trainer, steps: int) -> int | None:
+    """Return None for a scheduler of the user's, which need not heed the arguments."""
+    if trainer.lr_scheduler is not None and not trainer._created_lr_scheduler:
+        return None
+    return 0 if trainer.args.lr_scheduler_type in _NO_WARMUP else trainer.args.get_warmup_steps(steps)
