@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hf_trainkit._health.callback import TrainingHealthCallback
     from hf_trainkit._health.diagnose import diagnose
     from hf_trainkit._health.finding import Finding
+    from hf_trainkit._health.show_batch import show_batch
     from hf_trainkit._length.callback import SequenceLengthGuardCallback
     from hf_trainkit._length.errors import SequenceLengthError
     from hf_trainkit._length.limit import LengthLimit, length_limit
@@ -53,6 +54,7 @@ __all__ = [
     "read_chats",
     "recommended_callbacks",
     "setup_dialogue",
+    "show_batch",
     "write_report",
 ]
 
@@ -78,6 +80,7 @@ _HOMES = {
     "read_chats": "_chats.read",
     "recommended_callbacks": "_recommended.callbacks",
     "setup_dialogue": "_dialogue.setup",
+    "show_batch": "_health.show_batch",
     "write_report": "_report.page",
 }
 
