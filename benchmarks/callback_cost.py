@@ -1,9 +1,10 @@
-"""The share of the training time that the curve, guard and health callbacks take.
+"""The share of the training time that recommended_callbacks() take, apart from the extra evaluation.
 
     python benchmarks/callback_cost.py --glue_dir GLUE --dialogues train.jsonl
 
-Whole runs are too noisy to compare, so the callbacks' own events, the guard's part of the collator and the
-health probes' look at a batch are timed inside one run. The stock TensorBoardCallback runs beside them.
+Whole runs are too noisy to compare, so the callbacks' events, the hooks that deliver them, each look at a
+batch and the guard's part of the collator are timed inside one run. The stock TensorBoardCallback runs beside
+them. There is no evaluation, so TrainMetricsCallback never scores its sample.
 Start-up counts: the scans of the whole training set and the early probes weigh more here than in a long run.
 """
 
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import wraps
 from pathlib import Path
 from unittest.mock import patch
 
@@ -33,15 +35,14 @@ from transformers import (
 )
 from transformers.integrations import TensorBoardCallback
 
-from hf_trainkit import CombinedTensorBoardCallback, SequenceLengthGuardCallback, TrainingHealthCallback
+from hf_trainkit import LossTermsCallback, recommended_callbacks
 from hf_trainkit._health.monitor import Monitor
 from hf_trainkit._length.collator import GuardedCollator
+from hf_trainkit._trainer.hooks import Hooks
 
-OURS = {
-    "curves": CombinedTensorBoardCallback,
-    "guard": SequenceLengthGuardCallback,
-    "health": TrainingHealthCallback,
-}
+STOCK = "TensorBoardCallback"
+HOOKED = ["_maybe_log_save_evaluate", "compute_loss", "get_batch_samples", "get_train_dataloader", "log"]
+OWN_EVENTS = ["_on_loader", "_on_batches", "_loss_watcher", "_before_logging", "_training_logs"]
 EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 
 
@@ -59,6 +60,7 @@ class Stopwatch:
     def timing(self, owner, method, account):
         original = getattr(owner, method)
 
+        @wraps(original)
         def timed(*args, **kwargs):
             self.book()
             self._accounts.append((account, method))
@@ -85,7 +87,7 @@ def bert_tiny(glue_dir):
         return Dataset.from_dict({**tokens, "labels": [int(row["label"]) for row in table]})
 
     model = AutoModelForSequenceClassification.from_pretrained(name)
-    return model, DataCollatorWithPadding(tokenizer), rows("train"), rows("dev")
+    return model, DataCollatorWithPadding(tokenizer), rows("train")
 
 
 def distilgpt2(dialogues):
@@ -96,19 +98,23 @@ def distilgpt2(dialogues):
     rows = Dataset.from_dict({**tokenizer(texts, truncation=True, max_length=128)})
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
-    return model, collator, rows.select(range(32, len(rows))), rows.select(range(32))
+    return model, collator, rows
 
 
-def measure(title, parts, target, **arguments):
-    model, collator, train, held_out = parts
-    callbacks = {**OURS, "stock TensorBoard": TensorBoardCallback}
+def measure(title, parts, **arguments):
+    model, collator, train = parts
+    callbacks = {type(each).__name__: each for each in [*recommended_callbacks(), TensorBoardCallback()]}
     watch = Stopwatch()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
         for account, callback in callbacks.items():
-            for event in EVENTS:
+            for event in EVENTS + OWN_EVENTS * (account != STOCK):
                 patches.enter_context(watch.timing(callback, event, account))
-        patches.enter_context(watch.timing(Monitor, "see_batch", "health"))
-        patches.enter_context(watch.timing(GuardedCollator, "__call__", "guard"))
+        patches.enter_context(watch.timing(Hooks, "_call", "hooks"))
+        for method in [*HOOKED, "_inner_training_loop"]:
+            patches.enter_context(watch.timing(Trainer, method, "training"))
+        patches.enter_context(watch.timing(LossTermsCallback, "_see", "LossTermsCallback"))
+        patches.enter_context(watch.timing(Monitor, "see_batch", "TrainingHealthCallback"))
+        patches.enter_context(watch.timing(GuardedCollator, "__call__", "SequenceLengthGuardCallback"))
         patches.enter_context(watch.timing(type(collator), "__call__", "training"))
         quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
         args = TrainingArguments(folder, logging_steps=10, use_cpu=True, **quiet, **arguments)
@@ -117,7 +123,6 @@ def measure(title, parts, target, **arguments):
             args,
             collator,
             train_dataset=train,
-            eval_dataset=held_out,
             callbacks=list(callbacks.values()),
         )
         trainer.remove_callback(PrinterCallback)
@@ -128,10 +133,12 @@ def measure(title, parts, target, **arguments):
 
     training = watch.total("training")
     print(f"\n{title}: {args.max_steps} steps of {args.train_batch_size} rows, {training:.1f} s of training")
-    for account in callbacks:
-        seconds, start_up = watch.total(account), watch.seconds[account, "on_train_begin"]
-        print(f"  {account:<18}{seconds / training:7.2%}  {seconds:.3f} s, {start_up:.3f} at start-up")
-    print(f"  {'our three':<18}{sum(map(watch.total, OURS)) / training:7.2%}  (at most {target:.0%})")
+    for account in ["hooks", *callbacks]:
+        seconds = watch.total(account)
+        once = watch.seconds[account, "on_train_begin"] + watch.seconds[account, "on_train_end"]
+        print(f"  {account:<30}{seconds / training:7.2%}  {seconds:.3f} s, {once:.3f} at the start and end")
+    ours = sum(map(watch.total, {"hooks", *callbacks} - {STOCK}))
+    print(f"  {'recommended_callbacks()':<30}{ours / training:7.2%}")
 
 
 def main():
@@ -141,15 +148,15 @@ def main():
     parser.add_argument("--glue_dir", type=Path, required=True, help="the folder that holds SST-2/train.tsv")
     parser.add_argument("--dialogues", type=Path, required=True, help="JSON Lines with a messages column")
     parser.add_argument("--bert_steps", type=int, default=500)
-    parser.add_argument("--gpt2_steps", type=int, default=20)
+    parser.add_argument("--gpt2_steps", type=int, default=50)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads, logging_steps=10")
     bert = {"max_steps": options.bert_steps, "per_device_train_batch_size": 32}
-    measure("BERT-Tiny on SST-2", bert_tiny(options.glue_dir), 0.03, **bert)
+    measure("BERT-Tiny on SST-2", bert_tiny(options.glue_dir), **bert)
     gpt2 = {"max_steps": options.gpt2_steps, "per_device_train_batch_size": 2}
-    measure("distilgpt2 on dialogues", distilgpt2(options.dialogues), 0.01, **gpt2)
+    measure("distilgpt2 on dialogues", distilgpt2(options.dialogues), **gpt2)
 
 
 if __name__ == "__main__":

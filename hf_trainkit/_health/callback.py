@@ -63,6 +63,8 @@ class TrainingHealthCallback(Subscriber):
         examination: The findings, with the codes that were `checked` and why the others were `skipped`.
     """
 
+    _checks_the_loss = True
+
     def __init__(
         self,
         *,

@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass, field
+from html import escape
 
 from hf_trainkit._text import counted, printable
 
@@ -28,6 +29,24 @@ class Finding:
     def __str__(self) -> str:
         body = textwrap.indent(f"{self.evidence}\nFix: {self.fix}", "  ")
         return printable(f"{self.code} at step {self.step:,}\n{body}")
+
+    def _repr_html_(self) -> str:
+        code, evidence, fix = (escape(printable(text)) for text in (self.code, self.evidence, self.fix))
+        style = "border-left: 4px solid #b42318; margin: 8px 0; padding: 2px 12px; white-space: pre-wrap"
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">'
+            f"<b>{code}</b> at step {self.step:,}\n{evidence}\n<b>Fix:</b> {fix}</div>"
+        )
+
+
+class Findings(list[Finding]):
+    """A list that shows itself in a notebook, with a line on how much was checked."""
+
+    coverage = ""
+
+    def _repr_html_(self) -> str:
+        verdict = counted(len(self), "finding") if self else "No findings"
+        return f"<p><b>{verdict}.</b> {self.coverage}</p>" + "".join(each._repr_html_() for each in self)
 
 
 @dataclass(frozen=True)

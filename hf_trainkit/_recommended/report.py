@@ -12,7 +12,7 @@ from transformers import Trainer
 
 from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._log import get_logger
-from hf_trainkit._report.page import REPORT_FILE, notebook_view, summarize, write_page
+from hf_trainkit._report.page import REPORT_FILE, notebook_view, summarize_as_logged, write_page
 from hf_trainkit._sinks.run_file import keep_run
 from hf_trainkit._trainer.run import run_folder
 from hf_trainkit._trainer.subscriber import Subscriber, call_last
@@ -53,7 +53,7 @@ class ReportCallback(Subscriber):
         if is_due and (trainer := self._find_trainer()) and trainer.state.is_world_process_zero:
             began = perf_counter()
             with self._contained(trainer):
-                self._show(notebook_view(summarize(trainer, is_training=True)))
+                self._show(notebook_view(summarize_as_logged(trainer, is_training=True)))
             pause = max((perf_counter() - began) / _LARGEST_SHARE, _SHORTEST_PAUSE)
             self._has_news, self._next_drawing = False, began + pause
 
@@ -73,7 +73,7 @@ class ReportCallback(Subscriber):
             return
         with self._contained(trainer):
             keep_run(trainer)
-            summaries, file = summarize(trainer), Path(run_folder(trainer)) / REPORT_FILE
+            summaries, file = summarize_as_logged(trainer), Path(run_folder(trainer)) / REPORT_FILE
             if _in_notebook() and (self._display_id or not quietly):
                 self._show(notebook_view(summaries))
             write_page(summaries, file)

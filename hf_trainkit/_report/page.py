@@ -11,7 +11,7 @@ from hf_trainkit._files import replacing
 from hf_trainkit._health.diagnose import examine
 from hf_trainkit._history.importance import choose_metrics
 from hf_trainkit._history.points import TRAIN
-from hf_trainkit._history.run import RunPath, load_run
+from hf_trainkit._history.run import RunPath, TrainerLike, load_run
 from hf_trainkit._history.time_spent import duration
 from hf_trainkit._report.chart import Chart, Drawn, Pen, chart
 from hf_trainkit._report.runs import COLORS, MOST_PANELS, Runs, as_list, distinct_names
@@ -42,13 +42,19 @@ def write_report(runs: Runs, path: RunPath = REPORT_FILE) -> Path:
     return file
 
 
-def summarize(runs: Runs, *, is_training: bool = False) -> list[Summary]:
+def summarize(runs: Runs) -> list[Summary]:
     sources = as_list(runs)
     loaded = [load_run(source) for source in sources]
     return [
-        Summary(name, source, run, examine(source), is_training)
+        Summary(name, source, run, examine(source))
         for name, source, run in zip(distinct_names(loaded), sources, loaded, strict=True)
     ]
+
+
+def summarize_as_logged(trainer: TrainerLike, *, is_training: bool = False) -> list[Summary]:
+    """Unlike `summarize`, this never loads a batch to check the set-up, so one rank may do it alone."""
+    run = load_run(trainer)
+    return [Summary(run.name, trainer, run, examine(run), is_training)]
 
 
 def write_page(summaries: list[Summary], file: Path) -> None:
