@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_trainkit._history.points import evaluation_prefix
+from hf_trainkit._history.points import CURVE, evaluation_prefix, place_keys
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.loss_code import (
     EVAL_LOSS_FIX,
@@ -57,12 +57,17 @@ def tell_of_missing_loss(trainer: Trainer, logs: Mapping[str, Any]) -> None:
             about=_NO_EVAL_LOSS,
             level=logging.INFO,
         )
-    elif not _has_health_check(trainer):
+    # The health check lets scores without a loss pass, unless the model's signature is to blame.
+    elif not _has_health_check(trainer) or (_has_scores(logs) and not why_no_eval_loss(trainer)):
         _voice(trainer)(
             f"Evaluations give no loss, so there is no {prefix}_loss to draw. Trainer computes one only for "
             f"batches that hold {_labels(trainer)}. {EVAL_LOSS_FIX}",
             about=_NO_EVAL_LOSS,
         )
+
+
+def _has_scores(logs: Mapping[str, Any]) -> bool:
+    return any(group == CURVE for _, group, _ in place_keys(logs).values())
 
 
 def _labels(trainer: Trainer) -> str:

@@ -122,7 +122,7 @@ def test_run_with_nothing_to_draw_says_why(tmp_path):
 
 
 def test_the_default_figure_fits_a_page_leads_with_what_matters_and_names_the_rest(tmp_path):
-    classes = {f"C{n}_{score}": [0.1, n / 200] for n in range(160) for score in ("f1", "precision", "recall")}
+    classes = {f"C{n}_{score}": [0, (n + 1) / 200] for n in range(160) for score in ("f1", "precision", "recall")}
     scores = eval_logs(rows_seen=[9, 9], **classes, overall_recall=[0.2, 0.3], overall_f1=[0.2, 0.4])
     figure = plot_curves(write_run(tmp_path, training_logs(falling()), scores))
     assert [axes.get_title() for axes in figure.axes] == ["loss", "overall_f1", "overall_recall"]

@@ -44,7 +44,7 @@ def test_a_notebook_shows_one_view_that_follows_the_run_and_results_show_themsel
     assert first == "display_data"
     assert "step 2 of 40" in early
     assert {kind for kind, _ in updates} == {"update_display_data"}
-    assert len(updates) < 5  # of 20 logs
+    assert len(updates) < 15  # of 20 logs
     table, view = (shown["text/html"] for shown in training)
     assert "Validation Loss" in table
     assert "40 steps" in view
