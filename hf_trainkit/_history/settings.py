@@ -24,7 +24,11 @@ _PRIVATE = re.compile(
     r"|label2id|_specific_params)($|\.)|(^|\.)(push_to_)?hub_|trackio|distributed_state",
     re.I,
 )
-# Choices such as "cosine" or "adamw_torch". Anything else that is text may be private.
+# Of text, only a choice such as "cosine" or "adamw_torch" is kept. Anything else may be private.
+_CHOICE = re.compile(
+    r"(^|[._])(d?type|strategy|optim|mode|act|activation|function|backend|level|implementation|modules"
+    r"|architectures|bias|report_to|version|side|aggregation|precision|fsdp|scale_rewards|tokens_seen)$"
+)
 _WORD = re.compile(r"[A-Za-z][A-Za-z_.-]{0,39}\d{0,3}([_-][a-z\d]{1,8}){0,3}|\d+(\.\d+)*")
 _NAME = re.compile(r"[\w.-]{1,80}(/[\w.-]{1,80})?")
 _NAMES = {"model", "metric_for_best_model"}
@@ -87,11 +91,15 @@ def _flat(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
             continue
         if isinstance(value, Mapping):
             yield from _flat(value, f"{name}.")
-        elif (text := _spelled(value, _NAME if name in _NAMES else _WORD)) is not None:
+        elif (text := _spelled(value, _allowed_text(name))) is not None:
             yield name, text
 
 
-def _spelled(value: Any, allowed: re.Pattern[str]) -> str | None:
+def _allowed_text(name: str) -> re.Pattern[str] | None:
+    return _NAME if name in _NAMES else _WORD if _CHOICE.search(name) else None
+
+
+def _spelled(value: Any, allowed: re.Pattern[str] | None) -> str | None:
     value = getattr(value, "value", value)  # an Enum's
     if isinstance(value, list | tuple | set) and len(value) <= 12:
         items = [
@@ -99,7 +107,7 @@ def _spelled(value: Any, allowed: re.Pattern[str]) -> str | None:
         ]
         return None if None in items else ", ".join(map(str, items)) or "None"
     if isinstance(value, str):
-        return value if allowed.fullmatch(value) and not _TOKEN.search(value) else None
+        return value if allowed and allowed.fullmatch(value) and not _TOKEN.search(value) else None
     return str(value) if isinstance(value, int | float | None) else None
 
 

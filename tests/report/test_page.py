@@ -156,12 +156,12 @@ def test_only_numbers_and_plain_choices_are_shared():
         "lr": 0.1,
         "model": "org/bert-2",
         "max_tokens": 5,
-        "optim8": "adamw_8bit",
+        "a.optim": "adamw_8bit",
     }
     private = {
         "wandb_key": "abc",
         "data": "/home/sam",
-        "system": "Be kind",
+        "system": "Hello",
         "run_name": "sam",
         "id": "a1f3" * 10,
     }
