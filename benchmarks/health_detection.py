@@ -1,10 +1,13 @@
 """How many planted faults TrainingHealthCallback finds, and how many healthy runs it alarms.
 
     python benchmarks/health_detection.py [--glue_dir GLUE] [--dialogues train.jsonl]
+    python benchmarks/health_detection.py --fresh --glue_dir GLUE --dialogues train.jsonl
 
 The tiny runs are those of the tests, on several seeds of the data order and dropout. With the data paths,
 pretrained models run as well: BERT-Tiny through examples/glue.py, and distilgpt2 on dialogues. A run's
 codes are the callback's and then `diagnose`'s, so a false alarm of either counts.
+
+--fresh runs the set of health_fresh_runs.py instead, on which no threshold was tuned.
 """
 
 import argparse
@@ -13,6 +16,7 @@ import gc
 import io
 import json
 import logging
+import re
 import sys
 import tempfile
 from functools import partial
@@ -28,8 +32,9 @@ ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 
 import glue  # noqa: E402
+import health_fresh_runs  # noqa: E402
 
-from tests.support import health  # noqa: E402
+from tests.support import health, health_mistakes  # noqa: E402
 from tests.support.trainers import training_arguments  # noqa: E402
 
 # The task, the code that the run must get, and its flags.
@@ -83,7 +88,13 @@ def chatbot_run(dialogues, lora, folder):
 
 def all_runs(options):
     """Yield each run's name, the code that it must get, and a function that trains it in a folder."""
-    tiny = health.FAULTS | {name: (None, scenario) for name, scenario in health.HEALTHY.items()}
+    if options.fresh:
+        for name, code, scenario in health_fresh_runs.all_runs(options.glue_dir, options.dialogues):
+            yield name, code, partial(tiny_run, scenario, 0, 60)
+        return
+    healthy = health.HEALTHY | health_mistakes.SET_UP_TWINS | health_mistakes.IN_TRAINING_TWINS
+    faults = health.FAULTS | health_mistakes.SET_UP | health_mistakes.IN_TRAINING
+    tiny = faults | {name: (None, scenario) for name, scenario in healthy.items()}
     for name, (code, scenario) in tiny.items():
         for seed in range(options.seeds):
             yield (
@@ -102,7 +113,11 @@ def main():
     parser.add_argument("--glue_dir", type=Path, help="the folder of GLUE's TSV folders")
     parser.add_argument("--dialogues", type=Path, help="JSON Lines with a messages column")
     parser.add_argument("--seeds", type=int, default=5, help="for each tiny run")
+    parser.add_argument("--fresh", action="store_true", help="run the set that was not tuned on")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="run only those whose names match")
     options = parser.parse_args()
+    if options.fresh and not (options.glue_dir and options.dialogues):
+        parser.error("--fresh needs --glue_dir and --dialogues.")
     logging.getLogger("hf_trainkit").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -111,6 +126,8 @@ def main():
 
     faults = found = with_others = healthy = alarms = 0
     for name, code, train in all_runs(options):
+        if not re.search(options.only, name):
+            continue
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             train(folder)
             findings = hf_trainkit.diagnose(folder)

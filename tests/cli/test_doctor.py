@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -22,6 +23,25 @@ def test_findings_exit_1_as_text_and_as_json(tmp_path, capsys):
     (finding,) = json.loads(capsys.readouterr().out)
     assert text.startswith(f"loss-spike at step 510\n  {finding['evidence']}\n  Fix: {finding['fix']}\n")
     assert list(finding) == ["code", "step", "evidence", "fix"]
+
+
+def test_several_runs_are_judged_each_under_its_name(tmp_path, capsys):
+    good = str(write_run(tmp_path / "good", training_logs(falling())))
+    bad = str(write_run(tmp_path / "bad", training_logs([*falling(), 9.0])))
+    assert main(["doctor", good, bad]) == 1
+    text = capsys.readouterr().out
+    assert text.index(f"No findings in {good}") < text.index(f"== {bad}\nloss-spike")
+    assert main(["doctor", "--json", good, bad]) == 1
+    assert [(each["run"], each["code"]) for each in json.loads(capsys.readouterr().out)] == [
+        (bad, "loss-spike")
+    ]
+
+
+def test_it_says_how_many_checks_ran_and_why_the_others_did_not(tmp_path, capsys):
+    main(["doctor", str(write_run(tmp_path, training_logs(falling())))])
+    text = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"\d+ checks ran, and \d+ did not", text)
+    assert "Skipped because there are too few evaluations with a loss: eval-oscillation, overfitting." in text
 
 
 def test_short_history_is_not_called_healthy(tmp_path, capsys):

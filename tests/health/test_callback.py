@@ -120,7 +120,7 @@ def test_rules_carry_on_from_a_checkpoint_made_without_the_callback(tmp_path):
     resumed = TrainingHealthCallback()
     memorising(tmp_path, [resumed], **SAVING).train(resume_from_checkpoint=str(tmp_path / "checkpoint-40"))
     assert resumed.findings == unbroken.findings
-    assert "The best step is 20." in resumed.findings[0].evidence
+    assert "The best step is 20, by eval_accuracy." in resumed.findings[0].evidence
 
 
 def test_findings_of_an_earlier_run_in_the_folder_are_not_this_runs(tmp_path):

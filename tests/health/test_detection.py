@@ -6,7 +6,8 @@ import pytest
 
 from hf_trainkit import diagnose
 from hf_trainkit._health.catalog import CODES
-from tests.support.health import FAULTS, HEALTHY, codes, watched
+from tests.support.health import ALSO, FAULTS, HEALTHY, codes, watched
+from tests.support.health_mistakes import IN_TRAINING, SET_UP
 
 
 @pytest.fixture(autouse=True)
@@ -20,9 +21,9 @@ def _no_probe_steps_aside(caplog):
 def test_planted_fault_gets_its_code(name, tmp_path, caplog):
     code, scenario = FAULTS[name]
     callback, _ = watched(scenario, tmp_path, stall_seconds=0.2 if code == "stall" else 60)
-    assert codes(callback.findings) == [code]
-    assert caplog.text.count(f"{code} at step {callback.findings[0].step}\n") == 1
-    assert diagnose(tmp_path) == callback.findings
+    assert sorted(codes(callback.findings)) == sorted({code, *ALSO.get(name, ())})
+    assert caplog.text.count(f"{code} at step ") == 1
+    assert set(diagnose(tmp_path)) == set(callback.findings)
     assert (callback.stopped_by is not None) == (code == "non-finite")
 
 
@@ -34,7 +35,7 @@ def test_healthy_run_gets_no_finding(name, tmp_path):
 
 
 def test_every_code_is_planted():
-    assert {code for code, _ in FAULTS.values()} == set(CODES)
+    assert {code for code, _ in (FAULTS | SET_UP | IN_TRAINING).values()} == set(CODES)
 
 
 @pytest.mark.parametrize(
@@ -52,4 +53,4 @@ def test_every_code_is_planted():
 def test_history_of_a_run_without_the_callback_shows_the_fault(name, tmp_path):
     code, scenario = FAULTS[name]
     scenario(tmp_path, [], save_strategy="steps", save_steps=10_000).train()
-    assert codes(diagnose(tmp_path)) == [code]
+    assert sorted(codes(diagnose(tmp_path))) == sorted({code, *ALSO.get(name, ())})

@@ -50,7 +50,9 @@ class SaveAt(TrainerCallback):
 def test_broken_weights_never_rotate_out_a_good_checkpoint(tmp_path, step, arguments, kept, value):
     breaks = AfterStep({step}, partial(poison, value=value))
     callback, _ = watched(
-        partial(run, also=[breaks], save_total_limit=1, logging_steps=500, **arguments), tmp_path
+        partial(run, also=[breaks], save_total_limit=1, logging_steps=500, **arguments),
+        tmp_path,
+        ignore="best-metric-reversed",
     )
     assert callback.stopped_by.code == "non-finite"
     assert sound_checkpoints(tmp_path) == [f"checkpoint-{kept}"]
@@ -183,7 +185,7 @@ def test_a_stretch_of_batches_without_labels_stops_nothing(tmp_path, filtered):
     )
     callback, trainer = watched(partial(scenario, logging_nan_inf_filter=filtered), tmp_path)
     assert (callback.stopped_by, trainer.state.global_step) == (None, 44)
-    assert codes(callback.findings) == ([] if filtered else ["non-finite"])
+    assert codes(callback.findings) == (["targets-lost"] if filtered else ["non-finite", "targets-lost"])
 
 
 @pytest.mark.parametrize("strategy", ["no", "steps", "epoch"])

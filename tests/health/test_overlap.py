@@ -15,7 +15,7 @@ FRESH = classification_rows(40, seed=1).to_list()
 def findings(folder, train, held_out, **arguments):
     parts = {"train_dataset": train, "eval_dataset": held_out, "data_collator": pad}
     scenario = partial(run, model=tiny_classifier, parts=parts, max_steps=1, eval_strategy="no", **arguments)
-    return watched(scenario, folder)[0].findings
+    return watched(scenario, folder, ignore="missing-attention-mask")[0].findings
 
 
 def pad(rows):

@@ -34,7 +34,7 @@ CASES = {
     "a rising eval loss": (["overfitting"], TRAIN, eval_logs(loss=RISING)),
     "three epochs, two of them worse": (["overfitting"], TRAIN, eval_logs(150, loss=[0.3, 0.4, 0.5])),
     "a rise on the training rows": ([], TRAIN, eval_logs(prefix="train_sample", loss=RISING)),
-    "a rise of both losses": ([], training_logs(falling()[::-1]), eval_logs(loss=RISING)),
+    "a rise of both losses": (["getting-worse"], training_logs(falling()[::-1]), eval_logs(loss=RISING)),
     "a rise that passed": ([], TRAIN, eval_logs(loss=[*RISING[:-1], 0.4])),
     "a rise while accuracy gains": (
         [],
@@ -62,6 +62,53 @@ CASES = {
         TRAIN,
         eval_logs(loss=[0.6, 0.5, 0.42, 0.36, 0.3, 4.0, 0.31, 4.0, 0.32, 4.1]),
     ),
+    "a rise of the loss while WER falls to the end": (
+        [],
+        TRAIN,
+        eval_logs(100, loss=[0.3, 0.4, 0.5, 0.6, 0.7], wer=[40, 30, 25, 22, 21]),
+    ),
+    "a loss of 0.0 with a gradient": (["weights-not-updating"], training_logs([0.0] * 9)),
+    "a loss of 0.0 with no grad_norm": (["weights-not-updating"], training_logs([0.0] * 9, grad_norm=None)),
+    "only blanks": (
+        ["constant-predictions"],
+        training_logs([3.1] * 50),
+        eval_logs(loss=[3.0] * 9, wer=[1.0] * 9),
+    ),
+    "blanks while the loss still falls": ([], TRAIN, eval_logs(loss=falling(9), wer=[1.0] * 9)),
+    "an accuracy that repeats while the eval loss falls": (
+        [],
+        training_logs([0.6] * 50),
+        eval_logs(loss=[0.6 - 0.005 * index for index in range(9)], accuracy=[0.7] * 9),
+    ),
+    "chance among three classes": (
+        ["not-learning"],
+        training_logs([1.09, 1.11] * 25),
+        eval_logs(accuracy=[0.33, 0.35, 0.31, 0.34]),
+    ),
+    "a flat loss that was first logged late": ([], training_logs([1.8, 1.79] * 10, 500)),
+    "a model that ends worse than it began": (
+        ["getting-worse"],
+        training_logs([2.0, 2.5, 4.0] + [6.5, 6.6] * 10),
+    ),
+    "a policy's loss": (
+        [],
+        training_logs(
+            [0.0] * 30 + [1e-4, 2e-4] * 9 + [0.3, 0.0], reward=falling()[::-1], reward_std=[0.5] * 50
+        ),
+    ),
+    "a policy that has mastered its task": (
+        [],
+        training_logs([0.0] * 50, reward=[0.3] * 15 + [1.0] * 35, reward_std=[0.4] * 15 + [0.0] * 35),
+    ),
+    "a frozen policy": (
+        ["weights-not-updating"],
+        training_logs([0.0] * 9, grad_norm=[0] * 9, reward=[0.5] * 9, reward_std=[0.4] * 9),
+    ),
+    "equal rewards and no gradient": (
+        ["no-reward-signal"],
+        training_logs([0.0] * 9, grad_norm=[0] * 9, reward=[0.0] * 9, reward_std=[0.0] * 9),
+    ),
+    "evaluations that log only their speed": (["no-eval-loss"], TRAIN, [{"step": 50, "eval_runtime": 1.0}]),
     "nothing logged": ([], closing_summary(3)),
 }
 
@@ -105,6 +152,37 @@ def test_noise_alone_is_no_finding(tmp_path):
         assert diagnose(write_run(tmp_path, train, scores)) == [], seed
 
 
+@pytest.mark.parametrize("scatter", [0.15, 0.5, 1.0])
+def test_a_long_run_with_small_batches_has_no_spike(tmp_path, scatter):
+    rng = random.Random(0)
+    hard = (4 if rng.random() < 0.001 else 1 for _ in range(20_000))
+    losses = [
+        (1 + 2 * 0.999**step) * rng.lognormvariate(0, scatter) * times for step, times in enumerate(hard)
+    ]
+    assert diagnose(write_run(tmp_path, training_logs(losses, 1))) == []
+
+
+def test_overfitting_recommends_the_best_step_by_the_runs_own_metric_and_says_if_it_was_not_saved(tmp_path):
+    scores = eval_logs(loss=RISING, wer=[40, 30, 28, 26, 20, 22, 27, 29, 30, 31])
+    (finding,) = diagnose(write_run(tmp_path, TRAIN, scores))
+    assert "The best step is 250, by eval_wer." in finding.evidence
+    assert "no checkpoint of step 250" in finding.fix
+    write_run(tmp_path / "checkpoint-250")
+    assert diagnose(tmp_path)[0].fix.startswith("Use checkpoint-250.")
+
+
+@pytest.mark.parametrize(("loss", "blamed"), [(0.0, "label is probably -100"), (2.0, "not frozen")])
+def test_a_zero_gradient_is_blamed_on_what_the_loss_shows(tmp_path, loss, blamed):
+    (finding,) = diagnose(write_run(tmp_path, training_logs([loss] * 9, grad_norm=[0] * 9)))
+    assert blamed in finding.fix
+
+
+@pytest.mark.parametrize(("best", "step", "found"), [(40, 50, ["best-metric-reversed"]), (20, 150, [])])
+def test_a_saved_run_shows_that_it_kept_its_worst_wer(tmp_path, best, step, found):
+    write_run(tmp_path, TRAIN, eval_logs(wer=[40, 30, 20]), best_metric=best, best_global_step=step)
+    assert codes(diagnose(tmp_path)) == found
+
+
 def test_low_loss_is_a_leak_only_in_a_language_model_before_its_rows_repeat(tmp_path):
     losses = [4.0, 0.4, 0.02, 0.01, 0.01]
     assert diagnose(write_run(tmp_path, training_logs(losses))) == []
@@ -122,6 +200,9 @@ keys = st.sampled_from(
         "epoch",
         "eval_loss",
         "eval_accuracy",
+        "eval_wer",
+        "reward",
+        "reward_std",
         "eval_runtime",
         "eval_samples_per_second",
     ]

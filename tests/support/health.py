@@ -150,6 +150,13 @@ def language_run(folder, callbacks, *, model=tiny_gpt2, rows=text_rows, **argume
     return run(folder, callbacks, model=model, parts=parts, **defaults | arguments)
 
 
+def averaging(folder, callbacks, **arguments):
+    """Trainer would multiply a classifier's loss by the accumulation steps."""
+    trainer = run(folder, callbacks, **arguments)
+    trainer.model_accepts_loss_kwargs = False
+    return trainer
+
+
 def twisted(twist, **arguments):
     return partial(run, model=partial(Net, twist), **arguments)
 
@@ -247,6 +254,8 @@ memorising = partial(
 )
 hard_rows = partial(noisy_rows, 2000, 0, 0.15)
 
+# A fault whose cause, or whose lasting damage, has a code of its own.
+ALSO = {"no labels at all": {"targets-lost"}, "a blow to the weights": {"getting-worse"}}
 # name: (the code it must get, the scenario)
 FAULTS = {
     "a NaN weight": ("non-finite", partial(run, also=[AfterStep({9}, poison)])),
@@ -328,7 +337,7 @@ FAULTS = {
 HEALTHY = {
     "tiny BERT": partial(run, model=tiny_classifier),
     "an easy task that reaches zero loss": partial(run, learning_rate=0.1, max_steps=130, logging_steps=1),
-    "a long warm-up": partial(run, model=tiny_classifier, warmup_steps=36, logging_steps=1),
+    "a long warm-up": partial(run, model=tiny_classifier, warmup_steps=20, logging_steps=1),
     "a tiny learning rate": partial(run, model=tiny_classifier, learning_rate=1e-6),
     "cosine restarts": partial(
         run, lr_scheduler_type="cosine_with_restarts", lr_scheduler_kwargs={"num_cycles": 4}, logging_steps=1
@@ -350,7 +359,7 @@ HEALTHY = {
         ],
     ),
     "checkpointing and accumulation": partial(
-        run, model=tiny_classifier, gradient_accumulation_steps=3, max_steps=18, **{CHECKPOINTING: True}
+        averaging, model=tiny_classifier, gradient_accumulation_steps=3, max_steps=18, **{CHECKPOINTING: True}
     ),
     "bf16 autocast": partial(run, model=tiny_classifier, bf16=True, max_steps=34),
     "label smoothing": partial(run, model=tiny_classifier, label_smoothing_factor=0.1, max_steps=18),

@@ -66,14 +66,22 @@ class Progress:
                 name for name, weight in run.trainable().items() if weight.ndim > 1 and "embed" not in name
             ]
             self._matrices = names[:: -(-len(names) // _MATRICES) or 1]
-        if self._matrices and (run.probing or run.step == run.warmup_steps + 1):
+        if self._matrices and run.probing:
             self._before = sample_weights(run, self._matrices)
             self._first = self._before if self._first is None else self._first
 
     def after_update(self) -> None:
         before, self._before = self._before, None
         if before is not None:
-            self._largest = max(self._largest, self._moved_since(before))
+            self._largest = max(self._largest, self._moved_since(before) * self._to_full_rate())
+
+    def _to_full_rate(self) -> float:
+        """Return by how much warm-up has held the step back."""
+        group = self._run.trainer.optimizer.param_groups[-1]
+        rate, full = group.get("lr"), group.get("initial_lr")
+        is_warming = self._run.step <= self._run.warmup_steps and isinstance(rate, float) and rate and full
+        # A step at a minute share of the rate is mostly rounding.
+        return min(full / rate, 1000) if is_warming else 1.0
 
     def losses(self) -> Series | None:
         """Return None after a resume, where the first loss is not the untrained model's."""
@@ -98,11 +106,11 @@ class Progress:
         )
 
     def updates(self) -> Updates | None:
-        return (
-            Updates(self._largest, self._moved_since(self._first))
-            if self._first is not None and self._largest
-            else None
-        )
+        if self._first is None or not self._largest:
+            return None
+        source = getattr(getattr(self._run.model, "config", None), "name_or_path", "")
+        is_pretrained = bool(source) and not self._run.facts.has_adapter
+        return Updates(self._largest, self._moved_since(self._first), is_pretrained)
 
     def _moved_since(self, earlier: torch.Tensor) -> float:
         assert self._first is not None

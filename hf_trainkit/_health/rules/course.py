@@ -25,8 +25,9 @@ class Fit(NamedTuple):
 class Updates(NamedTuple):
     """Sizes as a share of the weights' own, for the median matrix."""
 
-    largest: float  # of one step
+    largest: float  # of one step, scaled to the full learning rate
     drift: float  # from the first step until now
+    is_pretrained: bool  # New weights start small, and take far larger steps well.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from statistics import median
 
 from hf_trainkit._health.check import Problem, Skip, When, rule
 from hf_trainkit._health.rules.course import Course, Fit, latest, noise
-from hf_trainkit._health.rules.rate import LOWER_RATE, cause
+from hf_trainkit._health.rules.rate import LOWER_RATE, cause, rate_cause
 from hf_trainkit._history.meaning import Kind
 from hf_trainkit._history.series import Series
 
@@ -33,7 +33,7 @@ def not_learning(course: Course) -> Problem | None:
     if _eval_improves(course):
         return None
     if course.fit:
-        symptom = _no_better_than_the_prior(course.fit)
+        symptom = _no_better_than_the_prior(course, course.fit)
     else:
         symptom = _at_chance(course, loss) or _where_it_began(course, loss)
     if symptom is None:
@@ -51,12 +51,13 @@ def _eval_improves(course: Course) -> bool:
     score = course.meaning.score()
     if score is None or len(values := score.finite().values) < 2 or course.fit:
         return False
-    return course.gain(score, values[0], median(values[-2:])) > 0.15
+    return course.gain(score, values[0], median(values[-2:])) > 0.1
 
 
-def _no_better_than_the_prior(fit: Fit) -> str | None:
-    # Class weights raise the plain loss of a model that does learn, but its outputs follow the labels.
-    if fit.loss < _NEARLY * fit.baseline or fit.separation > 0.45:
+def _no_better_than_the_prior(course: Course, fit: Fit) -> str | None:
+    # A slow learner's outputs follow the labels long before its loss falls, as do those under class weights.
+    enough = 0.45 if rate_cause(course) else max(0.2, 5 / math.sqrt(fit.labels))
+    if fit.loss < _NEARLY * fit.baseline or fit.separation > enough:
         return None
     return (
         f"On {fit.labels:,} recent training labels the loss is {fit.loss:.3g}. A model that ignores its "
@@ -65,15 +66,18 @@ def _no_better_than_the_prior(fit: Fit) -> str | None:
 
 
 def _at_chance(course: Course, loss: Series) -> str | None:
-    now, first = median(latest(loss.values, 0.25)), median(loss.values[: max(len(loss.values) // 4, 1)])
-    if course.meaning.kind is not Kind.SUPERVISED or not 0.6 < now < 7 or now < 0.95 * first:
+    half = latest(loss.values, 0.5)
+    now, before = median(latest(loss.values, 0.25)), median(half[: max(len(half) // 2, 1)])
+    if course.meaning.kind is not Kind.SUPERVISED or not 0.6 < now < 7 or now < 0.95 * before:
         return None
     scores = [line.values[-1] for line in course.history.held_out() if line.metric == "accuracy"]
     known = course.meaning.facts.classes
     classes = known or round(math.exp(now))
+    if not known and not scores and now < 0.95 * loss.values[0]:
+        return None  # It may have passed that value on its way down.
     if not known and (classes > (20 if scores else 3) or abs(now / math.log(classes) - 1) > 0.02):
         return None
-    if not _NEARLY < now / math.log(classes) < 1.15 or any(score > 1 / classes + 0.1 for score in scores):
+    if not 0.985 < now / math.log(classes) < 1.15 or any(score > 1 / classes + 0.1 for score in scores):
         return None
     return (
         f"The training loss is still {now:.3g}, and guessing among {classes} classes gives "

@@ -9,18 +9,18 @@ _CHECK_LABELS = (
     "show_batch(trainer) shows both. If they do, see whether the model can learn 32 rows by heart."
 )
 # Adam moves a weight by about the rate, and pretrained matrices are near 0.04 in size.
-_SMALL_UPDATE, _SMALL_DRIFT = 2e-4, 0.01
-_LARGE_UPDATE, _LARGE_DRIFT = 0.04, 0.5
+_SMALL_UPDATE, _SMALL_DRIFT = 1e-4, 0.01
+_LARGE_UPDATE, _LARGE_FOR_NEW_WEIGHTS = 0.02, 0.2
 
 
 def rate_cause(course: Course) -> tuple[str, str] | None:
     """Return a sentence of evidence and the fix, if the rate is to blame."""
     if course.updates:
-        largest, drift = course.updates
-        sizes = f"a step changes a weight matrix by at most {_percent(largest)}, and all by {_percent(drift)}"
+        largest, drift, is_pretrained = course.updates
+        sizes = f"a step moves the weights by up to {_percent(largest)}, and all steps by {_percent(drift)}"
         if largest < _SMALL_UPDATE and drift < _SMALL_DRIFT:
             return f"The updates are tiny: {sizes}.", _RAISE_RATE
-        if largest > _LARGE_UPDATE or (largest > _LARGE_UPDATE / 4 and drift > _LARGE_DRIFT):
+        if largest > (_LARGE_UPDATE if is_pretrained else _LARGE_FOR_NEW_WEIGHTS):
             return f"The updates are huge: {sizes}.", LOWER_RATE
     elif peak := course.peak_rate():
         rate = peak[1] / (5 if course.meaning.facts.has_adapter else 1)
@@ -37,7 +37,11 @@ def cause(course: Course) -> tuple[str, str]:
         return found
     if course.updates:
         size = _percent(course.updates.largest)
-        return f"The updates have a usual size (up to {size} a step), so suspect the data.", _CHECK_LABELS
+        also = " A higher learning_rate or more steps may help too." * (course.updates.drift < _SMALL_DRIFT)
+        return (
+            f"The updates have a usual size (up to {size} a step), so suspect the data.",
+            _CHECK_LABELS + also,
+        )
     return "The logs do not show why.", f"{_CHECK_LABELS} TrainingHealthCallback also measures the updates."
 
 

@@ -122,7 +122,8 @@ def _contradiction(course: Course, loss: Series, split: str) -> str | None:
         if is_below or (is_at and error < 0.2 and (held is None or held.values[-1] > 1.1 * guessing)):
             return f"{split}_accuracy is {values[-1]:.1%} where chance is {chance:.0%}, {training}."
     elif held and is_good_on_new_rows and len(scores) == 1:
-        if min(held.values[-3:]) > 1.5 * guessing and min(held.values) > 0.95 * guessing:
+        was_never_good = min(held.values) > 0.95 * guessing
+        if was_never_good and min(held.values[-3:]) > 1.5 * guessing:
             return f"{split}_loss is {held.values[-1]:.3g} where guessing gives {guessing:.3g}, {training}."
     return None
 

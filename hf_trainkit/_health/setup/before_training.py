@@ -10,6 +10,10 @@ from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun
 from hf_trainkit._health.probes.overlap import EvalInTrain
 from hf_trainkit._health.setup.gather import add_batch, gather, wants_classes, wants_rows
+from hf_trainkit._log import get_logger
+from hf_trainkit._text import printable
+
+logger = get_logger(__name__)
 
 _MOST_ROWS = 1024
 
@@ -26,6 +30,9 @@ def examine_setup(trainer: Trainer, tally: Tally) -> list[Finding]:
                     break
     except CannotUndo as error:
         why_no_rows = f"the rows are read only in training, because {error}"
+    except Exception as error:  # A subclass may load its batches in a way of its own.
+        why_no_rows = f"no batch could be made on the side ({error!r})"
+        logger.warning("diagnose does not check the training rows: %s.", printable(why_no_rows))
     if setup is None:
         setup = gather(trainer, None, is_shuffled=shuffled)
         setup.why_no_rows = why_no_rows

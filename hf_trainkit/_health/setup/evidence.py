@@ -80,6 +80,7 @@ class Setup:
     frozen_head: list[str] | None  # None if the model has no head for a task
     is_shuffled: bool
     max_steps: int | None
+    planned_rows: int | None  # that this process will train on
     warmup_steps: int | None  # None if the schedule is not Trainer's own
     best_metric: tuple[str, bool] | None  # its name, and greater_is_better
     has_eval_set: bool

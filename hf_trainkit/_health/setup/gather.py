@@ -53,6 +53,7 @@ def gather(trainer: Trainer, first_batch: Mapping[str, Any] | None, *, is_shuffl
         frozen_head=frozen_head(model) if task in (Task.ROWS, Task.TOKENS, Task.SPANS) else None,
         is_shuffled=is_shuffled,
         max_steps=steps,
+        planned_rows=steps and steps * args.train_batch_size * args.gradient_accumulation_steps,
         warmup_steps=schedule.warmup_steps(trainer, steps or 0),
         best_metric=(args.metric_for_best_model, bool(args.greater_is_better))
         if args.metric_for_best_model

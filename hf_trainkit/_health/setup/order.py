@@ -1,5 +1,6 @@
 """Training rows that come sorted by their class."""
 
+import math
 from collections import Counter
 from itertools import pairwise
 
@@ -20,7 +21,9 @@ def sorted_data(setup: Setup) -> Problem | None:
     if setup.task not in (Task.ROWS, Task.OTHER) or (setup.rows and not classes):
         raise Skip("it is for another kind of model")
     counts = Counter(classes)
-    if len(counts) == 1 and len(classes) >= ENOUGH_LABELS / 2 and not setup.is_shuffled:
+    # A rare class may take hundreds of rows to show, but a run that ends before then has seen only one.
+    is_long = len(classes) >= max(min(ENOUGH_LABELS / 2, setup.planned_rows or math.inf), 64)
+    if len(counts) == 1 and is_long and not setup.is_shuffled:
         return Problem(f"The first {len(classes):,} training rows all have class {classes[0]}.", _FIX)
     # In a shuffled set, however skewed, neighbours differ as often as two rows drawn at random.
     expected = len(classes) - sum(count**2 for count in counts.values()) / max(len(classes), 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from itertools import pairwise
 
 from hf_trainkit._health.check import Problem, Skip, setup_check
 from hf_trainkit._health.setup.evidence import UNSUPERVISED, Row, Setup, Task, leading, real_part
@@ -15,11 +16,12 @@ def labels_shifted(setup: Setup) -> Problem | None:
     rows = setup.rows_for(Task.CAUSAL)
     if setup.shifts_labels is None:
         raise Skip("the code of the loss cannot be read")
-    # Where a token repeats, as padding does, a shift cannot be seen.
+    parts = ((row, real_part(row, setup.tokens.pad)) for row in rows)
+    # Where a token repeats, a shift cannot be seen.
     is_next = [
         label == following
-        for row in rows
-        for token, following, label in zip(row.ids, row.ids[1:], row.labels or (), strict=False)
+        for row, real in parts
+        for (token, following), label in zip(pairwise(row.ids[real]), (row.labels or [])[real], strict=False)
         if label != UNSUPERVISED and token != following
     ]
     if not setup.shifts_labels or len(is_next) < 8 or sum(is_next) < _MOSTLY * len(is_next):

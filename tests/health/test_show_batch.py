@@ -1,0 +1,94 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import transformers as tf
+
+from hf_trainkit import diagnose, show_batch
+from hf_trainkit._errors import InputError
+from tests.support import health_mistakes as mistakes
+from tests.support import stateful
+from tests.support.health_mistakes import END, PAD, START, causal, short_run
+from tests.support.trainers import same_weights
+
+PROMPT_AND_ANSWER = causal([START, 4, 5, 6, END], [-100, -100, -100, 6, END])
+
+
+@pytest.mark.parametrize(
+    ("model", "row", "lines"),
+    [
+        (mistakes.llama, PROMPT_AND_ANSWER, ["input  <s> w4 w5 [[w6 </s>]] {11 x <pad>}"]),
+        (mistakes.llama, causal([4, END], label_pad=PAD), ["input  [[w4 </s>]] [[{14 x <pad>}]]"]),
+        (mistakes.llama, mistakes.shifted([4]), ["input  [[<s> w4]] {14 x <pad>}", "labels [[w4 </s>]]"]),
+        (mistakes.t5, mistakes.pair([4]), ["input  <s> w4 </s> {13 x <pad>}", "labels [[w4 </s>]]"]),
+        (mistakes.bert, mistakes.classified([5]), ["input  <s> w5 </s> {13 x <pad>}", "label  [[1]]"]),
+        (
+            lambda: mistakes.bert(tf.BertForQuestionAnswering),
+            {"input_ids": [4, 5, 6, 7], "start_positions": 1, "end_positions": 2},
+            ["input  w4 [[w5 w6]] w7"],
+        ),
+    ],
+)
+def test_rows_are_decoded_with_padding_and_supervised_tokens_marked(tmp_path, capsys, model, row, lines):
+    show_batch(short_run(tmp_path, [], model=model, row=lambda _: row), rows=1)
+    assert [line.strip() for line in capsys.readouterr().out.partition("Row 1\n")[2].splitlines()] == lines
+
+
+def test_a_notebook_gets_html_in_which_tokens_stay_text(tmp_path, capsys, monkeypatch):
+    trainer, shown = short_run(tmp_path, [], row=lambda _: PROMPT_AND_ANSWER), []
+    shell = SimpleNamespace(kernel=None, display_pub=SimpleNamespace(publish=shown.append))
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    show_batch(trainer)
+    assert shown[0]["text/html"].count("w6 &lt;/s&gt;</span>") == 3
+    assert "<s>" not in shown[0]["text/html"]
+    assert capsys.readouterr().out == ""
+
+
+def test_bad_arguments_are_refused(tmp_path):
+    trainer = short_run(tmp_path, [])
+    with pytest.raises(TypeError, match="takes a Trainer"):
+        show_batch(trainer.train_dataset)
+    with pytest.raises(InputError, match="above 0"):
+        show_batch(trainer, rows=0)
+    trainer.train_dataset = None
+    with pytest.raises(InputError, match="no train_dataset"):
+        show_batch(trainer)
+    assert diagnose(trainer) == []
+
+
+def trained(folder, setup, look):
+    trainer = stateful.chat_trainer(folder, setup=setup, max_steps=2, eval_strategy="no")
+    look(trainer)
+    trainer.train()
+    return trainer.model
+
+
+def look_twice(trainer):
+    diagnose(trainer)
+    show_batch(trainer)
+
+
+def refused(trainer):
+    assert diagnose(trainer) == []
+    with pytest.raises(InputError, match="without changing the run"):
+        show_batch(trainer)
+
+
+def set_ups(sources):
+    """Each source in one of the places, in turn."""
+    places = list(stateful.PLACES.values())
+    for number, (name, source) in enumerate(sources.items()):
+        place = places[-1 - number % len(places)]
+        yield pytest.param(lambda source=source, place=place: place(source()), id=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", [*set_ups(stateful.REWINDABLE), stateful.edited_in_place])
+def test_a_look_before_training_leaves_the_weights_bit_for_bit(setup, tmp_path):
+    assert same_weights(trained(tmp_path, setup, look_twice), trained(tmp_path, setup, id))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", list(set_ups(stateful.UNREWINDABLE)))
+def test_data_that_cannot_be_put_back_is_not_read(setup, tmp_path):
+    assert same_weights(trained(tmp_path, setup, refused), trained(tmp_path, setup, id))
