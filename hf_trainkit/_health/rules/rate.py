@@ -6,7 +6,7 @@ LOWER_RATE = "Lower learning_rate, to a tenth for a start, and add warm-up."
 _RAISE_RATE = "Raise the learning rate: try 10 to 30 times the present learning_rate."
 _CHECK_LABELS = (
     "Check that the labels belong to their inputs, and were not shuffled or sorted apart from them: "
-    "show_batch(trainer) shows both. If they do, see whether the model can learn 32 rows by heart."
+    "show_batch(trainer) shows both. If they do, the task may be too hard for this model."
 )
 # Adam moves a weight by about the rate, and pretrained matrices are near 0.04 in size.
 _SMALL_UPDATE, _SMALL_DRIFT = 1e-4, 0.01
