@@ -10,11 +10,12 @@ from jinja2 import TemplateError
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from hf_trainkit._data.randomness import preserved_random_state
+from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._trainer.generating import with_attention_masks
 from hf_trainkit._trainer.model import eval_mode
 
-Message = dict[str, str]
+Turn = dict[str, str]
 
 # A reply may open with a bare space or line break, as numbers and emoji do in some vocabularies.
 _BLANK_TOKENS_ALLOWED = 2
@@ -24,7 +25,7 @@ _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 
 
 class Prompt(NamedTuple):
-    messages: list[Message]  # Those that fit.
+    messages: list[Turn]  # Those that fit.
     ids: list[int]
     was_cut: bool  # The newest message lost its beginning.
 
@@ -52,7 +53,7 @@ class Replier:
 
     def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int) -> None:
         if reason := why_it_cannot_chat(model, tokenizer):
-            raise ValueError(f"This model cannot chat. {reason}")
+            raise InputError(f"This model cannot chat. {reason}")
         self._model, self._tokenizer = model, tokenizer
         limit = length_limit(model).tokens
         self.max_new_tokens = min(max_new_tokens, limit // 2) if limit else max_new_tokens
@@ -63,7 +64,7 @@ class Replier:
         # A model that goes on to another speaker's token has finished its own turn.
         self._stops = {*ends, *special, *tokenizer.all_special_ids}
 
-    def prompt(self, messages: Sequence[Message]) -> Prompt:
+    def prompt(self, messages: Sequence[Turn]) -> Prompt:
         """Leave room for the reply by dropping the oldest turns, but never an opening system message."""
         system = [message for message in messages[:-1][:1] if message["role"] == "system"]
         turns = list(messages[len(system) :])
@@ -130,19 +131,19 @@ class Replier:
         texts = self._tokenizer.batch_decode([[id] for id in range(len(self._tokenizer))])
         return [id for id, text in enumerate(texts) if not _is_visible(text)]
 
-    def _encode(self, messages: list[Message]) -> list[int]:
+    def _encode(self, messages: list[Turn]) -> list[int]:
         try:
             # Only when it tokenizes does the template keep a typed special token from ending a turn.
             return self._tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_dict=False, tokenizer_kwargs={"verbose": False}
             )
         except TemplateError as error:
-            raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+            raise InputError(f"The model's chat template refuses this conversation: {error}") from error
 
     def _fits(self, ids: list[int]) -> bool:
         return self._prompt_room is None or len(ids) <= self._prompt_room
 
-    def _cut(self, system: list[Message], last: Message) -> Prompt:
+    def _cut(self, system: list[Turn], last: Turn) -> Prompt:
         """Keep the longest end of the message that fits."""
         best = None
         fits, too_long = 0, len(last["content"])
@@ -154,7 +155,7 @@ class Replier:
             else:
                 too_long = length
         if best is None:
-            raise ValueError(
+            raise InputError(
                 f"No message fits into the {self._prompt_room} tokens that the reply leaves free. "
                 "Shorten the system message, or lower max_new_tokens."
             )

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from itertools import permutations
+from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.defusing import WORD_JOINER, replacements, runs_into, special_tokens
 from hf_trainkit._dialogue.template import DialogueTemplate
+from hf_trainkit._errors import InputError
 
 EOL = "<EOL>"
 SPEAKERS = {"user": "<|user|>", "assistant": "<|assistant|>", "system": "<|system|>"}
@@ -29,7 +31,7 @@ def plan_template(
     if spare_token(tokenizer, markers) is None:
         tokens.append(PAD)
     if clash := next((token for token in tokens if runs_into(token, eol)), None):
-        raise ValueError(
+        raise InputError(
             f"eol_token={eol!r} starts as {clash!r} ends, so a message's last characters could join it. "
             f"Use a spelling in brackets, such as {EOL!r}."
         )
@@ -39,9 +41,13 @@ def plan_template(
 
 
 def spare_token(tokenizer: PreTrainedTokenizerBase, in_use: list[str]) -> str | None:
-    """Return a token to pad with that marks no turn: a collator that masks by id would never teach it."""
+    """Return a token to pad with that marks no turn: a collator that masks by id would never supervise it."""
     named = (tokenizer.pad_token, tokenizer.eos_token, tokenizer.unk_token)
     return next((token for token in named if token and token not in in_use), None)
+
+
+def token_ids(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> list[int]:
+    return cast(list[int], tokenizer.convert_tokens_to_ids(tokens))
 
 
 def plain_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -73,7 +79,7 @@ def _check_nothing_is_respelled(present: DialogueTemplate, speakers: Mapping[str
     asked.append((present.eol, present.eol if eol == EOL else eol))
     for old, new in asked:
         if old != new:
-            raise ValueError(
+            raise InputError(
                 f"This tokenizer is already set up with {old!r}, which cannot become {new!r}. "
                 "Leave out speakers= and eol_token=, or start again from the base model."
             )
@@ -84,12 +90,12 @@ def _check_spellings(tokenizer: PreTrainedTokenizerBase, markers: list[str]) -> 
     words = tokenizer.get_vocab().keys() - special
     for marker in markers:
         if len(marker) < 2 or marker != marker.strip() or WORD_JOINER in marker:
-            raise ValueError(
+            raise InputError(
                 "A speaker or end-of-turn token needs two or more characters, and no white space at "
                 f"either end, such as '<|alice|>'. Received: {marker!r}"
             )
         if marker in words:
-            raise ValueError(
+            raise InputError(
                 f"{marker!r} is an ordinary token of this tokenizer, so it cannot also mark a turn. "
                 f"Use a new spelling, such as {f'<|{marker}|>'!r}."
             )
@@ -97,4 +103,4 @@ def _check_spellings(tokenizer: PreTrainedTokenizerBase, markers: list[str]) -> 
     for inner, outer in [*permutations(markers, 2), *around]:
         if inner in outer:
             relation = "is used twice" if inner == outer else f"is part of {outer!r}"
-            raise ValueError(f"{inner!r} {relation}. Give each speaker and the end of a turn its own token.")
+            raise InputError(f"{inner!r} {relation}. Give each speaker and the end of a turn its own token.")

@@ -6,7 +6,8 @@ from typing import Any
 from transformers import Trainer
 
 from hf_trainkit._data.untouched import untouched_model
-from hf_trainkit._dialogue.generation import Message, Replier, Reply
+from hf_trainkit._dialogue.generation import Replier, Reply, Turn
+from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.text import tensorboard_for_text
 from hf_trainkit._sinks.wandb import WandbSink, active_run, uploads_event_files
@@ -53,9 +54,9 @@ class SampleRepliesCallback(Subscriber):
         given = DEFAULT_PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts
         self.prompts = [_as_conversation(prompt, index) for index, prompt in enumerate(given)]
         if not self.prompts:
-            raise ValueError("prompts is empty. Give at least one, or None for the default ones.")
+            raise InputError("prompts is empty. Give at least one, or None for the default ones.")
         if max_new_tokens < 1:
-            raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
+            raise InputError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
         self.max_new_tokens, self.to_wandb = max_new_tokens, to_wandb
         self._warn = WarnOnce(__name__)
 
@@ -137,10 +138,10 @@ def _tokenizer_of(trainer: Trainer) -> Any:
     return getattr(processor, "tokenizer", processor)
 
 
-def _as_conversation(prompt: Any, index: int) -> list[Message]:
+def _as_conversation(prompt: Any, index: int) -> list[Turn]:
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not (isinstance(turns, Sequence) and turns and all(map(_is_turn, turns))):
-        raise ValueError(
+        raise InputError(
             f"Prompt {index} must be a string or a list of role/content turns, but is {prompt!r}. "
             "One conversation is written [[turn, turn]]."
         )

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer
 
+from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._length.collator import GuardedCollator
 from hf_trainkit._length.errors import SequenceLengthError
@@ -47,10 +48,10 @@ class SequenceLengthGuardCallback(Subscriber):
         self, on_overflow: Literal["raise", "truncate"] = "raise", *, max_length: int | None = None
     ) -> None:
         if on_overflow not in ("raise", "truncate"):
-            raise ValueError(f'on_overflow must be "raise" or "truncate". Received: {on_overflow!r}')
+            raise InputError(f'on_overflow must be "raise" or "truncate". Received: {on_overflow!r}')
         is_count = isinstance(max_length, Integral) and not isinstance(max_length, bool) and max_length > 0
         if max_length is not None and not is_count:
-            raise ValueError(f"max_length must be a positive integer. Received: {max_length!r}")
+            raise InputError(f"max_length must be a positive integer. Received: {max_length!r}")
         self.on_overflow = on_overflow
         self.max_length = None if max_length is None else int(max_length)
         self._reporter = Reporter()
