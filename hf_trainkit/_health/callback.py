@@ -113,7 +113,7 @@ class TrainingHealthCallback(Subscriber):
             if has_notices(trainer):
                 run.tally.ran(code)
             else:
-                run.tally.skip(code, "the Trainer has no length guard")
+                run.tally.skip(code, "the Trainer has no length guard", applies=False)
         self._watch = watch = _Watch(run, findings, Monitor(run, findings), watchdog)
         watch.monitor.begin()
         self._settle(watch, control)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
-from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.finding import IGNORED_CODE, Finding
 
 if TYPE_CHECKING:
     from hf_trainkit._health.rules.course import Course
@@ -16,6 +16,10 @@ Evidence = TypeVar("Evidence")
 
 class Skip(Exception):
     """The check cannot be made, or not yet. The text says why, as in "there is no eval set"."""
+
+
+class DoesNotApply(Skip):
+    """The check is for another kind of run, so leaving it out is no gap."""
 
 
 class Problem(NamedTuple):
@@ -80,28 +84,31 @@ class Tally:
     def __init__(self) -> None:
         self.checked: list[str] = []
         self.skipped: dict[str, str] = {}
+        self.gaps: set[str] = set()  # the skipped codes that do apply to this run
 
     def ran(self, code: str) -> None:
         self.skipped.pop(code, None)
+        self.gaps.discard(code)
         if code not in self.checked:
             self.checked.append(code)
 
-    def skip(self, codes: str | Iterable[str], reason: str) -> None:
+    def skip(self, codes: str | Iterable[str], reason: str, *, applies: bool = True) -> None:
         for code in [codes] if isinstance(codes, str) else codes:
-            if code not in self.checked:
+            if code not in self.checked and self.skipped.get(code) != IGNORED_CODE:
                 self.skipped[code] = reason
+                (self.gaps.add if applies else self.gaps.discard)(code)
 
-    def give_up(self, code: str, reason: str) -> None:
+    def give_up(self, code: str, reason: str, *, applies: bool = True) -> None:
         """Skip a code that was counted as looked for."""
         if code in self.checked:
             self.checked.remove(code)
-        self.skipped[code] = reason
+        self.skip(code, reason, applies=applies)
 
     def apply(self, check: Check[Evidence], evidence: Evidence, step: int) -> Finding | None:
         try:
             problem = check.judge(evidence)
         except Skip as reason:
-            self.skip(check.code, str(reason))
+            self.skip(check.code, str(reason), applies=not isinstance(reason, DoesNotApply))
             return None
         self.ran(check.code)
         if problem is None:

@@ -1,6 +1,5 @@
 """Keeping a run's findings, agreeing on them across ranks, and telling each once."""
 
-import re
 import threading
 from dataclasses import replace
 from logging import INFO
@@ -21,8 +20,6 @@ from hf_trainkit._trainer.stored import stored_state
 
 logger = get_logger(__name__)
 
-_NOT_APPLICABLE = re.compile("another kind|logs no rewards|generates no|selects no|no eval set|guard|ignore")
-
 
 def as_examination(findings: list[Finding], tally: Tally) -> Examination:
     return Examination(list(findings), tuple(tally.checked), dict(tally.skipped))
@@ -39,7 +36,7 @@ class RunFindings:
         self.stopped_by: Finding | None = None
         self._told: set[str] = set()  # the codes of which the length guard has warned
         run.tally.skip(CODES, "the run is too short to judge")
-        run.tally.skip(ignore, IGNORED_CODE)
+        run.tally.skip(ignore, IGNORED_CODE, applies=False)
         for finding in self.findings:
             run.tally.ran(finding.code)
         self.save(only_to_replace=not self.findings)
@@ -89,11 +86,11 @@ class RunFindings:
         for finding, _ in list(self._pending):
             self.tell_now(finding)
 
-    def revise(self, finding: Finding | None) -> None:
+    def revise(self, finding: Finding) -> None:
         """Bring the evidence of a known finding up to date, as when a spike has recovered."""
         for index, known in enumerate(self.findings):
-            if finding and known.code == finding.code:
-                self.findings[index] = replace(finding, step=min(finding.step, known.step))
+            if known.code == finding.code:
+                self.findings[index] = finding
 
     def withdraw(self, codes: list[str]) -> None:
         """Drop what the run has disproved, as the main rank sees it. Every rank must call this."""
@@ -148,11 +145,11 @@ class RunFindings:
                 logger.warning("Could not write %s: %s", self.file, error)
 
     def sum_up(self, weights_broken: bool) -> str:
-        result = as_examination(self.findings, self._run.tally)
-        # A check for another kind of model is no gap. The record lists those too, with every reason.
-        gaps = sorted(code for code, why in result.skipped.items() if not _NOT_APPLICABLE.search(why))
-        rest = len(result.skipped) - len(gaps)
-        coverage = f"{counted(len(result.checked), 'check')} ran and {rest:,} did not apply."
+        tally = self._run.tally
+        gaps = sorted(tally.gaps)
+        coverage = (
+            f"{counted(len(tally.checked), 'check')} ran and {len(tally.skipped) - len(gaps)} did not apply."
+        )
         coverage += f" Skipped: {', '.join(gaps)}." if gaps else ""
         if not self.findings:
             return f"Health: no findings. {coverage}"

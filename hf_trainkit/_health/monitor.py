@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from hf_trainkit._health.catalog import RULES, SETUP_CHECKS
-from hf_trainkit._health.check import Check, When
+from hf_trainkit._health.check import Check, Skip, When
 from hf_trainkit._health.finding import NON_FINITE, Finding
 from hf_trainkit._health.findings import RunFindings
 from hf_trainkit._health.finite import FiniteLoss, FiniteWeights, is_doubtful
@@ -158,12 +158,19 @@ class Monitor:
 
     def _is_disproved(self, rule: Check[Course], course: Course) -> bool:
         """Bring a known finding up to date, or say that it no longer holds."""
-        known = self._findings.find(rule.code)
-        if not known and not self._findings.is_open(rule.code):
+        if self._findings.is_open(rule.code):
+            self._run.tally.apply(rule, course, course.step)  # only to tell whether it could be judged
+        if (known := self._findings.find(rule.code)) is None:
             return False
-        finding = self._run.tally.apply(rule, course, course.step)
-        self._findings.revise(finding)
-        return known is not None and finding is None
+        try:
+            problem = rule.judge(course)
+        except Skip:
+            return False
+        if problem:
+            self._findings.revise(
+                replace(known, evidence=problem.evidence, fix=problem.fix, step=problem.step or known.step)
+            )
+        return problem is None
 
     def _rules(self, when: When) -> list[Check[Course]]:
         # An engine that shards the gradients may log a grad_norm of 0 whatever they are.

@@ -47,12 +47,13 @@ def loss_factor(trainer: Trainer, batch_keys: Collection[str] | None = None) -> 
     Where it expects the loss to be divided by `num_items_in_batch`, Trainer adds up the accumulated batches
     and multiplies by the processes. Many models and most custom losses return a plain mean all the same.
     """
-    args, function = trainer.args, trainer.compute_loss_func
-    has_labels = "labels" in (trainer.label_names if batch_keys is None else batch_keys)
-    counts_items = has_labels and (trainer.model_accepts_loss_kwargs or function is not None)
-    declared = getattr(trainer, "loss_is_scaled_for_ga", None)
-    steps = args.gradient_accumulation_steps if declared is None and (counts_items or function) else 1
-    devices = max(args.n_gpu, args.world_size) if counts_items and args.average_tokens_across_devices else 1
+    args = trainer.args
+    is_declared = getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+    steps = (
+        args.gradient_accumulation_steps if _adds_batches_up(trainer, batch_keys) and not is_declared else 1
+    )
+    multiplies = _counts_items(trainer, batch_keys) and args.average_tokens_across_devices
+    devices = max(args.n_gpu, args.world_size) if multiplies else 1
     if steps * devices == 1 or not ends_in_trainers(trainer, "training_step"):
         return 1
     code = loss_code(trainer)
@@ -64,6 +65,23 @@ def loss_factor(trainer: Trainer, batch_keys: Collection[str] | None = None) -> 
     if is_handed_on and not code.is_trainers and code.overrides:
         return 1
     return steps * (devices if code.is_trainers and is_handed_on else 1)
+
+
+def shares_of_a_step(trainer: Trainer, batch_keys: Collection[str]) -> int:
+    """Return by how much to multiply one batch's loss to get about the mean loss."""
+    is_share = _adds_batches_up(trainer, batch_keys) and loss_factor(trainer, batch_keys) == 1
+    return trainer.args.gradient_accumulation_steps if is_share else 1
+
+
+def _counts_items(trainer: Trainer, batch_keys: Collection[str] | None) -> bool:
+    has_labels = "labels" in (trainer.label_names if batch_keys is None else batch_keys)
+    return has_labels and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)
+
+
+def _adds_batches_up(trainer: Trainer, batch_keys: Collection[str] | None) -> bool:
+    if (declared := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
+        return declared
+    return _counts_items(trainer, batch_keys) or trainer.compute_loss_func is not None
 
 
 def describe_loss_factor(trainer: Trainer, factor: int) -> str:

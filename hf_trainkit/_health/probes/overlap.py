@@ -35,7 +35,7 @@ class EvalInTrain(Probe):
     def begin(self) -> Finding | None:
         train = self.run.trainer.train_dataset
         if not any(map(is_held_out, eval_sets(self.run.trainer))):
-            self.run.tally.give_up(self.code, "there is no eval set")
+            self.run.tally.give_up(self.code, "there is no eval set", applies=False)
         for split, held_out in (
             eval_sets(self.run.trainer).items() if self.run.state.is_world_process_zero else ()
         ):

@@ -12,6 +12,7 @@ from hf_trainkit._health.probes.updates import sample_weights
 from hf_trainkit._health.rules.course import Fit, Updates
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.series import Series
+from hf_trainkit._trainer.loss_code import shares_of_a_step
 from hf_trainkit._trainer.subscriber import Batch
 
 FIRST_STEP = 32  # after the first few. A shorter run is not judged by its progress.
@@ -36,6 +37,7 @@ class Progress:
         self._unread: list[tuple[int, torch.Tensor]] = []
         self._losses = Series(TRAIN, CURVE, "loss")
         self._samples: deque[_Sample] = deque(maxlen=_SAMPLES // 2)
+        self._shares = 0
         self._is_fresh = run.step == 0
         self._matrices: list[str] = []
         self._first: torch.Tensor | None = None
@@ -48,6 +50,7 @@ class Progress:
         return age <= 16 or (age >= FIRST_STEP and age % (self._every * (age // 8192 + 1)) == 0)
 
     def see_batch(self, batch: Batch) -> None:
+        self._shares = self._shares or shares_of_a_step(self._run.trainer, batch.inputs)
         self._unread.append((self._run.step, batch.loss.detach()))
         outputs, labels = logits_of(batch.outputs), batch.inputs.get("labels")
         if outputs is None or not isinstance(labels, torch.Tensor) or self._run.facts.is_language_model:
@@ -88,7 +91,9 @@ class Progress:
         unread, self._unread = self._unread, []
         if unread and self._is_fresh:
             self._losses.steps += [step for step, _ in unread]
-            self._losses.values += torch.stack([loss.float().mean() for _, loss in unread]).tolist()
+            self._losses.values += (
+                torch.stack([loss.float().mean() for _, loss in unread]) * self._shares
+            ).tolist()
         return self._losses if self._losses.steps else None
 
     def fit(self) -> Fit | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from hf_trainkit._health.check import Skip
+from hf_trainkit._health.check import DoesNotApply, Skip
 from hf_trainkit._history.history import History
 from hf_trainkit._history.meaning import Kind, Meaning
 from hf_trainkit._history.series import Series
@@ -48,7 +48,7 @@ class Course:
     def training_loss(self) -> Series:
         """Return the logged losses, or those that a live run sampled if it logs seldom."""
         if self.meaning.kind is Kind.REINFORCEMENT:
-            raise Skip("the loss of reinforcement learning does not show progress")
+            raise DoesNotApply("the loss of reinforcement learning does not show progress")
         logged = self.history.get("loss").finite()
         is_enough = len(logged.steps) >= 10 or self.sampled_loss is None
         return logged if is_enough or self.sampled_loss is None else self.sampled_loss.finite()

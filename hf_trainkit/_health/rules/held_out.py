@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from itertools import pairwise
 from statistics import median
 
-from hf_trainkit._health.check import Problem, Skip, When, rule
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
 from hf_trainkit._health.finding import NON_FINITE
 from hf_trainkit._health.rules.course import Course, noise
 from hf_trainkit._history.meaning import Kind
@@ -45,12 +45,13 @@ def _overfitting(course: Course, loss: Series) -> Problem | None:
     else:
         needed = 0.1 if dips or len(since) == 3 else 0.04
     half = len(since) // 2
+    has_levelled_off = share >= 0.3 and since[0] - lowest < rise / 2  # after a gradual rise
     if (
         share < needed
         or rise < min(0.02 * abs(first_loss), 0.05)
         or min(since[-3:]) - lowest < rise / 3  # it swings rather than rises
         or rise < 6 * scatter  # the lowest of many noisy scores is low by luck
-        or median(since[half:]) <= median(since[:half])
+        or (median(since[half:]) <= median(since[:half]) and not has_levelled_off)
         or _score_still_improves(course, loss, best_step, share)
     ):
         return None
@@ -184,7 +185,7 @@ def evaluations_give_nothing(course: Course) -> Problem | None:
 def worst_checkpoint_is_kept(course: Course) -> Problem | None:
     meaning, line = course.meaning, course.meaning.selected_metric
     if line is None:
-        raise Skip("the run selects no best checkpoint")
+        raise DoesNotApply("the run selects no best checkpoint")
     # An old Trainer compares only the evaluations that it saves, so a rising loss may be kept by right.
     if line.metric == "loss" or len(set(line.values)) < 3:
         return None

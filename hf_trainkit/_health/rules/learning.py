@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from statistics import median
 
-from hf_trainkit._health.check import Problem, Skip, When, rule
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
 from hf_trainkit._health.rules.course import Course, Fit, latest, noise
 from hf_trainkit._health.rules.rate import LOWER_RATE, cause, rate_cause
 from hf_trainkit._history.meaning import Kind
@@ -25,7 +25,7 @@ _STUCK = ("zero-learning-rate", "weights-not-updating", "weights-reset", "target
 def not_learning(course: Course) -> Problem | None:
     loss = course.training_loss()
     if course.meaning.kind is Kind.PREFERENCE:
-        raise Skip("the rewards show whether preference training learns")
+        raise DoesNotApply("the rewards show whether preference training learns")
     warm_at = (course.peak_rate() or (0, 0))[0]
     course.require_progress(150, share=0.6, plenty=2000 + 2 * warm_at)
     if course.fit is None and len(loss.steps) < 3:

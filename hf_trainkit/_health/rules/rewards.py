@@ -3,7 +3,7 @@
 import math
 from statistics import fmean
 
-from hf_trainkit._health.check import Problem, Skip, When, rule
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
 from hf_trainkit._health.rules.course import Course, latest, noise
 from hf_trainkit._history.meaning import Kind
 
@@ -11,7 +11,7 @@ from hf_trainkit._history.meaning import Kind
 @rule("no-reward-signal", When.MILESTONE, symptom_of=("non-finite", "zero-learning-rate"), may_pass=True)
 def no_reward_signal(course: Course) -> Problem | None:
     if course.meaning.kind not in (Kind.REINFORCEMENT, Kind.PREFERENCE):
-        raise Skip("the run logs no rewards")
+        raise DoesNotApply("the run logs no rewards")
     # A healthy policy may need a while to earn its first reward.
     course.require_progress(20, share=0.5, plenty=300)
     return _equal_rewards(course) if course.meaning.kind is Kind.REINFORCEMENT else _no_margin(course)
@@ -62,7 +62,7 @@ def completions_cut(course: Course) -> Problem | None:
         for name in ("completions/clipped_ratio", "completion_length")
     )
     if not cut and not lengths:
-        raise Skip("the run generates no completions")
+        raise DoesNotApply("the run generates no completions")
     course.require_progress(20, share=0.5, plenty=100)
     if cut and (share := fmean(latest(cut, 0.5))) > 0.5 and fmean(latest(cut, 0.1)) > 0.5:
         evidence = f"{share:.0%} of the recent completions hit the length limit before their end token."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
-from hf_trainkit._health.check import Problem, Skip, rule
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, rule
 from hf_trainkit._health.rules.course import Course
 from hf_trainkit._history.meaning import Kind
 from hf_trainkit._history.series import Series
@@ -30,7 +30,7 @@ class _Spike:
 @rule("loss-spike", symptom_of=("sorted-data",), may_pass=True)
 def loss_spike(course: Course) -> Problem | None:
     if course.meaning.kind is Kind.REINFORCEMENT:
-        raise Skip("the loss of reinforcement learning does not show progress")
+        raise DoesNotApply("the loss of reinforcement learning does not show progress")
     loss = _measured(course.history.get("loss"))
     if len(loss.steps) <= _FEWEST_LOGS:
         raise Skip("there are too few training logs")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from statistics import median
 
-from hf_trainkit._health.check import Problem, Skip, When, rule
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
 from hf_trainkit._health.finding import NON_FINITE
 from hf_trainkit._health.rules.course import Course
 from hf_trainkit._history.history import History
@@ -136,7 +136,7 @@ def zero_loss(course: Course) -> Problem | None:
 @rule("label-leak", live_knows_better=True)
 def too_good_for_text(course: Course) -> Problem | None:
     if course.meaning.kind is not Kind.LANGUAGE_MODEL:
-        raise Skip("the run is not known to train a language model")
+        raise DoesNotApply("the run is not known to train a language model")
     return sudden_zero_loss(course.history)
 
 

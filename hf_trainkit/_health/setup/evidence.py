@@ -6,7 +6,7 @@ from enum import Enum, auto
 from itertools import takewhile
 from typing import NamedTuple
 
-from hf_trainkit._health.check import Problem, Skip
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip
 
 UNSUPERVISED = -100
 
@@ -94,7 +94,7 @@ class Setup:
     def rows_for(self, *tasks: Task, fewest: int = 1) -> list[Row]:
         """Return the rows, or skip the check if it is not for this model or has too little to go by."""
         if tasks and self.task not in tasks:
-            raise Skip("it is for another kind of model")
+            raise DoesNotApply("it is for another kind of model")
         if len(self.rows) < fewest:
             raise Skip("too few rows were seen" if self.rows else self.why_no_rows)
         return self.rows

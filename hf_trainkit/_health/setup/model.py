@@ -1,6 +1,6 @@
 """Mistakes in how the model and the tokenizer were put together."""
 
-from hf_trainkit._health.check import Problem, Skip, setup_check
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
 from hf_trainkit._health.setup.evidence import Setup
 
 
@@ -37,7 +37,7 @@ def tokenizer_mismatch(setup: Setup) -> Problem | None:
 @setup_check("frozen-head")
 def frozen_head(setup: Setup) -> Problem | None:
     if setup.frozen_head is None:
-        raise Skip("it is for another kind of model")
+        raise DoesNotApply("it is for another kind of model")
     if not setup.frozen_head:
         return None
     return Problem(

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from itertools import pairwise
 
-from hf_trainkit._health.check import Problem, Skip, setup_check
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
 from hf_trainkit._health.setup.evidence import Setup, Task
 
 SORTED_DATA = "sorted-data"
@@ -19,7 +19,7 @@ _FIX = (
 def sorted_data(setup: Setup) -> Problem | None:
     classes = setup.classes
     if setup.task not in (Task.ROWS, Task.OTHER) or (setup.rows and not classes):
-        raise Skip("it is for another kind of model")
+        raise DoesNotApply("it is for another kind of model")
     counts = Counter(classes)
     # A rare class may take hundreds of rows to show, but a run that ends before then has seen only one.
     is_long = len(classes) >= max(min(ENOUGH_LABELS / 2, setup.planned_rows or math.inf), 64)

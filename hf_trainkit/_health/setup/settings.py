@@ -1,6 +1,6 @@
 """Mistakes in the Trainer's settings."""
 
-from hf_trainkit._health.check import Problem, Skip, setup_check
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
 from hf_trainkit._health.setup.evidence import Setup
 from hf_trainkit._history.meaning import higher_is_better
 
@@ -25,7 +25,7 @@ def warmup_too_long(setup: Setup) -> Problem | None:
 @setup_check("best-metric-reversed")
 def best_metric_reversed(setup: Setup) -> Problem | None:
     if setup.best_metric is None:
-        raise Skip("the run selects no best checkpoint")
+        raise DoesNotApply("the run selects no best checkpoint")
     name, keeps_highest = setup.best_metric
     if (is_higher := higher_is_better(name)) is None:
         raise Skip("the metric's name does not say which way is better")
@@ -46,14 +46,14 @@ def loss_scaled(setup: Setup) -> Problem | None:
 @setup_check("no-eval-loss")
 def no_eval_loss(setup: Setup) -> Problem | None:
     if not setup.has_eval_set:
-        raise Skip("there is no eval set")
+        raise DoesNotApply("there is no eval set")
     return setup.no_eval_loss
 
 
 @setup_check("eval-memory")
 def eval_memory(setup: Setup) -> Problem | None:
     if not setup.has_eval_set:
-        raise Skip("there is no eval set")
+        raise DoesNotApply("there is no eval set")
     if (logits := setup.eval_logits) is None:
         return None
     size = logits.rows * logits.positions * logits.vocabulary * 4

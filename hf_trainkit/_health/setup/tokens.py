@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from itertools import pairwise
 
-from hf_trainkit._health.check import Problem, Skip, setup_check
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
 from hf_trainkit._health.setup.evidence import UNSUPERVISED, Row, Setup, Task, leading, real_part
 
 _MOSTLY = 0.9
@@ -161,7 +161,7 @@ def _answers_lost(spans: list[tuple[int, int]]) -> Problem | None:
 def missing_attention_mask(setup: Setup) -> Problem | None:
     rows, pad = setup.rows_for(fewest=2), setup.tokens.pad
     if not setup.needs_mask:
-        raise Skip("the model is not known to need a mask")
+        raise DoesNotApply("the model is not known to need a mask")
     if pad is None:
         raise Skip("the pad token is not known")
     unmasked = [row for row in rows if row.mask is None or all(row.mask)]
