@@ -169,7 +169,11 @@ def _needs_point(trainer: Trainer) -> bool:
     if args.logging_strategy != "steps" or state.max_steps >= wanted * state.logging_steps:
         return False
     every = max(round(state.max_steps / _FEWEST_POINTS), 1)
-    return state.global_step % every == 0 or state.global_step >= state.max_steps
+    step, is_near_evaluation = state.global_step, False
+    if args.eval_strategy == "steps" and not args.eval_delay:
+        # An evaluation brings its own log. One just beside it would be the mean of very few steps.
+        is_near_evaluation = min(step % state.eval_steps, -step % state.eval_steps) < every / 2
+    return (step % every == 0 and not is_near_evaluation) or step >= state.max_steps
 
 
 def _make_numbers_plain(entry: dict[str, Any]) -> None:

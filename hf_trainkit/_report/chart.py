@@ -77,7 +77,7 @@ def chart(title: str, lines: Sequence[Drawn], findings: Sequence[tuple[int, int]
 
     drawn = Chart(title)
     drawn.x_ticks = [
-        Mark(x(step), 100, _step_label(step)) for step in _ticks(0, last_step) if step == int(step)
+        Mark(x(step), 100, _step_label(step, last_step)) for step in _ticks(0, last_step) if step == int(step)
     ]
     drawn.y_ticks = [Mark(0, y(value), _tick_label(value)) for value in _ticks(low, high)]
     for series, pen, best_step in lines:
@@ -144,5 +144,5 @@ def _tick_label(value: float) -> str:
     return f"{value:,g}"
 
 
-def _step_label(step: float) -> str:
-    return f"{step / 1e6:g}M" if step >= 1e6 else f"{step / 1e3:g}k" if step >= 1e4 else f"{step:,.0f}"
+def _step_label(step: float, last: int) -> str:
+    return f"{step / 1e6:g}M" if last >= 1e6 else f"{step / 1e3:g}k" if last >= 1e4 else f"{step:,.0f}"

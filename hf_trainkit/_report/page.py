@@ -14,12 +14,12 @@ from hf_trainkit._history.points import TRAIN
 from hf_trainkit._history.run import RunPath, TrainerLike, load_run
 from hf_trainkit._history.time_spent import duration
 from hf_trainkit._report.chart import Chart, Drawn, Pen, chart
-from hf_trainkit._report.runs import COLORS, MOST_PANELS, Runs, as_list, distinct_names
+from hf_trainkit._report.runs import COLORS, Runs, as_list, distinct_names
 from hf_trainkit._report.summary import Summary, settings_tables
 from hf_trainkit._text import counted, printable
 
 REPORT_FILE = "report.html"
-_PANELS_IN_NOTEBOOK = 6
+_CHARTS, _CHARTS_IN_NOTEBOOK = 7, 6  # few, so that the findings are not far down
 _MOST_FOLDED = 100  # charts behind "further metrics"
 _OPTIMIZER = ("learning_rate", "grad_norm")
 _DASHES = ("6 3", "2 3", "8 3 2 3", "12 4", "6 3 2 3 2 3")
@@ -75,7 +75,7 @@ def notebook_view(summaries: list[Summary]) -> str:
 
 def _render(template: str, summaries: list[Summary], in_notebook: bool) -> str:
     meanings = [summary.run.meaning for summary in summaries]
-    choice = choose_metrics(meanings, _PANELS_IN_NOTEBOOK if in_notebook else MOST_PANELS)
+    choice = choose_metrics(meanings, _CHARTS_IN_NOTEBOOK if in_notebook else _CHARTS)
     logged = {line.metric for meaning in meanings for line in meaning.history}
     optimizer = [] if in_notebook else [metric for metric in _OPTIMIZER if metric in logged]
     folded = [] if in_notebook else choice.further[:_MOST_FOLDED]

@@ -22,9 +22,10 @@ from hf_trainkit._history.run import RunPath, as_path, load_run
 from hf_trainkit._history.series import Series
 from hf_trainkit._report.plot_lines import draw_series, mark_best, mark_non_finite, usual_gap
 from hf_trainkit._report.plot_style import BEST, NON_FINITE, Styles, dress_panel, label
-from hf_trainkit._report.runs import MOST_PANELS, Runs, as_list, distinct_names
+from hf_trainkit._report.runs import Runs, as_list, distinct_names
 from hf_trainkit._text import printable
 
+MOST_PANELS = 12
 _PANEL_INCHES = (3.9, 2.9)
 _SMALL_PANEL_INCHES = (2.75, 2.3)  # Twelve of these fit A4 and Letter.
 

@@ -8,7 +8,6 @@ from hf_trainkit._history.run import Run, RunSource
 
 # Okabe and Ito's palette, less its yellow, which is too pale on white.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-MOST_PANELS = 12
 
 Runs = RunSource | Iterable[RunSource]
 

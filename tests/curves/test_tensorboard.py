@@ -269,6 +269,11 @@ def test_a_short_run_gets_about_ten_points_and_a_word_on_its_unused_eval_set(
     assert 'eval_strategy="steps"' in warning
 
 
+def test_no_added_point_falls_just_beside_an_evaluations(make, tb):
+    make(logging_steps=500, max_steps=30, eval_steps=10).train()
+    assert steps(written(tb / "train")[LOSS]) == [3, 6, 10, 12, 15, 18, 20, 24, 27, 30]
+
+
 class TakesAnyKeyword(torch.nn.Module):
     """Trainer finds no label argument here, and expects the loss to be divided by num_items_in_batch."""
 

@@ -147,7 +147,7 @@ def test_a_long_and_wide_history_makes_a_small_page(tmp_path):
     run = write_run(tmp_path, training_logs([1.0, 2.0] * 5000), scores)
     page = Page(kit.write_report(run, tmp_path / "a.html"))
     assert len(page.source) < 400_000
-    assert "Left out: 389 further metrics" in page.text
+    assert "Left out: 394 further metrics" in page.text
 
 
 def test_only_numbers_and_plain_choices_are_shared():

@@ -12,6 +12,7 @@ from hf_trainkit._health.probes.updates import sample_weights
 from hf_trainkit._health.rules.course import Fit, Updates
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.series import Series
+from hf_trainkit._trainer.loss_code import shares_of_a_step
 from hf_trainkit._trainer.subscriber import Batch
 
 FIRST_STEP = 32  # after the first few. A shorter run is not judged by its progress.
@@ -36,6 +37,7 @@ class Progress:
         self._unread: list[tuple[int, torch.Tensor]] = []
         self._losses = Series(TRAIN, CURVE, "loss")
         self._samples: deque[_Sample] = deque(maxlen=_SAMPLES // 2)
+        self._shares = 0
         self._is_fresh = run.step == 0
         self._matrices: list[str] = []
         self._first: torch.Tensor | None = None
@@ -48,6 +50,7 @@ class Progress:
         return age <= 16 or (age >= FIRST_STEP and age % (self._every * (age // 8192 + 1)) == 0)
 
     def see_batch(self, batch: Batch) -> None:
+        self._shares = self._shares or shares_of_a_step(self._run.trainer, batch.inputs)
         self._unread.append((self._run.step, batch.loss.detach()))
         outputs, labels = logits_of(batch.outputs), batch.inputs.get("labels")
         if outputs is None or not isinstance(labels, torch.Tensor) or self._run.facts.is_language_model:
@@ -66,21 +69,31 @@ class Progress:
                 name for name, weight in run.trainable().items() if weight.ndim > 1 and "embed" not in name
             ]
             self._matrices = names[:: -(-len(names) // _MATRICES) or 1]
-        if self._matrices and (run.probing or run.step == run.warmup_steps + 1):
+        if self._matrices and run.probing:
             self._before = sample_weights(run, self._matrices)
             self._first = self._before if self._first is None else self._first
 
     def after_update(self) -> None:
         before, self._before = self._before, None
         if before is not None:
-            self._largest = max(self._largest, self._moved_since(before))
+            self._largest = max(self._largest, self._moved_since(before) * self._to_full_rate())
+
+    def _to_full_rate(self) -> float:
+        """Return by how much warm-up has held the step back."""
+        group = self._run.trainer.optimizer.param_groups[-1]
+        rate, full = group.get("lr"), group.get("initial_lr")
+        is_warming = self._run.step <= self._run.warmup_steps and isinstance(rate, float) and rate and full
+        # A step at a minute share of the rate is mostly rounding.
+        return min(full / rate, 1000) if is_warming else 1.0
 
     def losses(self) -> Series | None:
         """Return None after a resume, where the first loss is not the untrained model's."""
         unread, self._unread = self._unread, []
         if unread and self._is_fresh:
             self._losses.steps += [step for step, _ in unread]
-            self._losses.values += torch.stack([loss.float().mean() for _, loss in unread]).tolist()
+            self._losses.values += (
+                torch.stack([loss.float().mean() for _, loss in unread]) * self._shares
+            ).tolist()
         return self._losses if self._losses.steps else None
 
     def fit(self) -> Fit | None:
@@ -98,11 +111,11 @@ class Progress:
         )
 
     def updates(self) -> Updates | None:
-        return (
-            Updates(self._largest, self._moved_since(self._first))
-            if self._first is not None and self._largest
-            else None
-        )
+        if self._first is None or not self._largest:
+            return None
+        source = getattr(getattr(self._run.model, "config", None), "name_or_path", "")
+        is_pretrained = bool(source) and not self._run.facts.has_adapter
+        return Updates(self._largest, self._moved_since(self._first), is_pretrained)
 
     def _moved_since(self, earlier: torch.Tensor) -> float:
         assert self._first is not None

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from itertools import takewhile
 from typing import NamedTuple
 
-from hf_trainkit._health.check import Problem, Skip
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip
 
 UNSUPERVISED = -100
 
@@ -80,6 +80,7 @@ class Setup:
     frozen_head: list[str] | None  # None if the model has no head for a task
     is_shuffled: bool
     max_steps: int | None
+    planned_rows: int | None  # that this process will train on
     warmup_steps: int | None  # None if the schedule is not Trainer's own
     best_metric: tuple[str, bool] | None  # its name, and greater_is_better
     has_eval_set: bool
@@ -93,7 +94,7 @@ class Setup:
     def rows_for(self, *tasks: Task, fewest: int = 1) -> list[Row]:
         """Return the rows, or skip the check if it is not for this model or has too little to go by."""
         if tasks and self.task not in tasks:
-            raise Skip("it is for another kind of model")
+            raise DoesNotApply("it is for another kind of model")
         if len(self.rows) < fewest:
             raise Skip("too few rows were seen" if self.rows else self.why_no_rows)
         return self.rows

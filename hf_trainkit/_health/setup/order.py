@@ -1,9 +1,10 @@
 """Training rows that come sorted by their class."""
 
+import math
 from collections import Counter
 from itertools import pairwise
 
-from hf_trainkit._health.check import Problem, Skip, setup_check
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
 from hf_trainkit._health.setup.evidence import Setup, Task
 
 SORTED_DATA = "sorted-data"
@@ -18,9 +19,11 @@ _FIX = (
 def sorted_data(setup: Setup) -> Problem | None:
     classes = setup.classes
     if setup.task not in (Task.ROWS, Task.OTHER) or (setup.rows and not classes):
-        raise Skip("it is for another kind of model")
+        raise DoesNotApply("it is for another kind of model")
     counts = Counter(classes)
-    if len(counts) == 1 and len(classes) >= ENOUGH_LABELS / 2 and not setup.is_shuffled:
+    # A rare class may take hundreds of rows to show, but a run that ends before then has seen only one.
+    is_long = len(classes) >= max(min(ENOUGH_LABELS / 2, setup.planned_rows or math.inf), 64)
+    if len(counts) == 1 and is_long and not setup.is_shuffled:
         return Problem(f"The first {len(classes):,} training rows all have class {classes[0]}.", _FIX)
     # In a shuffled set, however skewed, neighbours differ as often as two rows drawn at random.
     expected = len(classes) - sum(count**2 for count in counts.values()) / max(len(classes), 1)
