@@ -1,7 +1,6 @@
 """How fast a run is, and where its time goes."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from time import perf_counter
@@ -51,7 +50,7 @@ class _Clock:
     tokens: TokenCounter
     began: float  # as if a resumed run had never stopped
     stretch: _Stretch = field(default_factory=_Stretch)
-    lags: Counter[int] = field(default_factory=Counter)
+    lags: dict[int, float] = field(default_factory=dict)  # seconds, by the rank that was slowest
     step_began: float | None = None
     loss_at: float = 0.0
     pause_began: float = 0.0
@@ -174,7 +173,7 @@ class ThroughputCallback(Subscriber):
             values |= {"real_tokens_per_second": real / own.seconds, "padding_share": 1 - real / tokens}
         if len(ranks) > 1:
             lag = _slowest(ranks)
-            clock.lags[lag.rank] += lag.seconds
+            clock.lags[lag.rank] = clock.lags.get(lag.rank, 0) + lag.seconds
             values["slowest_rank_lag"] = lag.seconds / own.steps
         return values
 
@@ -234,7 +233,7 @@ def _advice(clock: _Clock, args: TrainingArguments) -> str:
             )
         elif not is_on:
             remedies[f"To compute less padding, set {setting}."] = wasted
-    for rank, seconds in clock.lags.most_common(1):
+    for rank, seconds in clock.lags.items():
         if seconds > _MUCH_LAG * stepping:
             remedies[f"The others wait for rank {rank}: look at its device and its share of the data."] = (
                 seconds

@@ -98,7 +98,7 @@ class History:
 
 def flattened(entry: Entry, depth: int = 4) -> dict[str, Any]:
     """Turn seqeval's `{"eval_PER": {"f1": 0.9}}` into `{"eval_PER/f1": 0.9}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in entry.items():
         if isinstance(value, dict) and depth:
             flat |= {f"{key}/{name}": inner for name, inner in flattened(value, depth - 1).items()}
