@@ -126,7 +126,8 @@ def generation_runs(exchanges):
     on_smol = partial(causal, SMOL, collator=tf.DataCollatorForSeq2Seq(smol), per_device_train_batch_size=8)
     on_t5 = partial(seq2seq, collator=tf.DataCollatorForSeq2Seq(t5))
     shifted = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in ended]
-    many = [{"input_ids": (stream[start : start + 1024])} for start in range(100)] * 40
+    # Backwards, so that these are no training texts.
+    many = [{"input_ids": stream[::-1][start : start + 1024]} for start in range(100)] * 40
     scored = {"collator": masking, "held_out": many, "metrics": accuracy}
     yield "GPT-2, nanoGPT's labels", "labels-shifted", on_gpt2(shifted, collator=keeping)
     yield (

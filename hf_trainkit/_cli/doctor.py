@@ -5,9 +5,9 @@ import json
 import textwrap
 from dataclasses import asdict
 
-from hf_trainkit._health.diagnose import examine
+from hf_trainkit._health.diagnose import examine_saved
 from hf_trainkit._health.finding import Examination
-from hf_trainkit._history.run import as_path, has_history, load_run
+from hf_trainkit._history.run import Run
 from hf_trainkit._text import counted, printable
 
 HAS_FINDINGS = 1
@@ -32,35 +32,33 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str]) -> int:
     options = build_parser().parse_args(argv)
-    results = {run: examine(run) for run in options.run}
+    results = [(name, *examine_saved(name)) for name in options.run]
     is_one = len(options.run) == 1
     if options.json:
         listed = [
-            asdict(finding) | ({} if is_one else {"run": run})
-            for run, result in results.items()
+            asdict(finding) | ({} if is_one else {"run": name})
+            for name, _, result in results
             for finding in result.findings
         ]
         print(json.dumps(listed, indent=2))
     else:
-        parts = (("" if is_one else f"== {run}\n") + _report(run, result) for run, result in results.items())
+        parts = (("" if is_one else f"== {each[0]}\n") + _report(*each) for each in results)
         print(printable("\n\n".join(parts)))
-    return HAS_FINDINGS if any(result.findings for result in results.values()) else 0
+    return HAS_FINDINGS if any(result.findings for *_, result in results) else 0
 
 
-def _report(run: str, result: Examination) -> str:
+def _report(name: str, run: Run | None, result: Examination) -> str:
     verdict = counted(len(result.findings), "finding") if result.findings else "No findings"
     lines = [f"{finding}\n" for finding in result.findings]
-    lines += [f"{verdict} in {run}. {_scope(run, bool(result.findings))}", result.coverage()]
+    lines += [f"{verdict} in {name}. {_scope(run, bool(result.findings))}", result.coverage()]
     wrap = textwrap.TextWrapper(100, "  ", "    ", break_on_hyphens=False).fill
     return "\n".join([*lines, *map(wrap, result.skipped_lines())])
 
 
-def _scope(source: str, found: bool) -> str:
+def _scope(run: Run | None, found: bool) -> str:
     """Say how much there was to judge, since silence about an empty history means little."""
-    path = as_path(source)
-    if path.is_dir() and not has_history(path):
+    if run is None:
         return "It saved no history, so only the callback's record was read."
-    run = load_run(path)
     logs = sum("loss" in entry for entry in run.history)
     total = f" of {run.max_steps:,}" if run.max_steps else ""
     scope = f"Its history has {counted(logs, 'training log')}, up to step {run.last_step:,}{total}."

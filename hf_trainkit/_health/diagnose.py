@@ -31,12 +31,18 @@ def examine(source: RunSource | Run) -> Examination:
     if is_trainer(source):
         run = load_run(source)
         return _examine(run, _stored_record(run), source)
+    return examine_saved(source)[1]
+
+
+def examine_saved(source: object) -> tuple[Run | None, Examination]:
+    """Also return the run, or None if it stopped before its first checkpoint."""
     path = as_path(source)
-    if (path / RECORD_FILE).is_file() and not has_history(path):
-        return _examine(None, read_record(path / RECORD_FILE))
+    has_record = (path / RECORD_FILE).is_file()
+    if has_record and not has_history(path):
+        return None, _examine(None, read_record(path / RECORD_FILE))
     run = load_run(path)
     # A checkpoint is judged as it was, without what its run found later.
-    return _examine(run, _record_of(run) if (path / RECORD_FILE).is_file() else _stored_record(run))
+    return run, _examine(run, _record_of(run) if has_record else _stored_record(run))
 
 
 def _examine(run: Run | None, record: Examination | None, trainer: Any = None) -> Examination:

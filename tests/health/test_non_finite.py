@@ -165,6 +165,7 @@ def test_nan_on_one_rank_ends_both_and_is_told_once(tmp_path):
         "healthy": {"step": 20, "codes": [], "same_weights": True},
         "weight": {"step": 10, "codes": ["non-finite"]},
         "loss": {"step": 8, "codes": ["non-finite"]},
+        "scaled": {"step": 2, "codes": ["loss-scaled"]},
         "stop_on": {"step": 1, "codes": ["eval-in-train"]},
     }
     assert output.count("non-finite at step") == 2

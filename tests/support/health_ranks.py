@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
+from torch.nn.functional import cross_entropy
 from transformers import TrainerCallback
 
 from tests.support.health import FAULTS, AfterStep, Net, codes, poison, run, watched
@@ -37,7 +38,12 @@ class MainRankOnly(TrainerCallback):
 def healthy(folder, callbacks):
     user = MainRankOnly()
     user.trainer = run(folder, callbacks, model=tiny_classifier, max_steps=20, also=[user])
+    user.trainer.model_accepts_loss_kwargs = False
     return user.trainer
+
+
+def mean_loss(outputs, labels, num_items_in_batch=None):
+    return cross_entropy(outputs.logits, labels)
 
 
 def main(folder):
@@ -46,6 +52,7 @@ def main(folder):
         "healthy": healthy,
         "weight": partial(run, also=[AfterStep({10} if RANK else (), poison)], **saving),
         "loss": partial(run, model=BadRow, **saving),
+        "scaled": partial(run, model=tiny_classifier, parts={"compute_loss_func": mean_loss}, max_steps=2),
         "stop_on": FAULTS["eval rows taken from train"][1],
     }
     results = {}

@@ -13,7 +13,7 @@ def no_reward_signal(course: Course) -> Problem | None:
     if course.meaning.kind not in (Kind.REINFORCEMENT, Kind.PREFERENCE):
         raise DoesNotApply("the run logs no rewards")
     # A healthy policy may need a while to earn its first reward.
-    course.require_progress(20, share=0.5, plenty=300)
+    course.require_progress(20, share=0.5, plenty=100)
     return _equal_rewards(course) if course.meaning.kind is Kind.REINFORCEMENT else _no_margin(course)
 
 

@@ -32,9 +32,12 @@ def frozen_scores(course: Course) -> Problem | None:
     lines = [line for line in course.history.held_out() if line.metric != "loss" and len(line.steps) >= 4]
     if not lines:
         raise Skip("there are too few evaluations with scores")
-    course.require_progress(200, share=0.5, plenty=2000)
+    course.require_progress(200, share=0.5, plenty=500)
     for line in lines:
         recent = line.last(4)
+        # A healthy CTC model may emit only blanks for a thousand steps or more.
+        if _ERROR_RATE.fullmatch(line.metric) and course.step < min((course.max_steps or 0) / 2, 2000):
+            continue
         if _is_frozen(recent) and not _loss_falls(course, recent):
             reason, fix = rate_cause(course) or ("", CONSTANT_FIX)
             return Problem(
