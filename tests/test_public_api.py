@@ -28,7 +28,8 @@ def python_names():
     for name in hf_trainkit.__all__:
         value = getattr(hf_trainkit, name)
         if inspect.isclass(value) and issubclass(value, Exception):
-            yield f"error {name}({value.__base__.__name__})"
+            caught_as = next(base for base in value.__mro__ if base.__module__ == "builtins")
+            yield f"error {name}({caught_as.__name__})"
             continue
         yield f"name {name}{parameters(value)}"
         for member in sorted(vars(value)) if inspect.isclass(value) else ():
