@@ -131,14 +131,21 @@ def main():
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             train(folder)
             findings = hf_trainkit.diagnose(folder)
-        others = [finding for finding in findings if finding.code != code]
+        others = [
+            finding
+            for finding in findings
+            if finding.code not in {code, *health.ALSO.get(name.partition(", seed")[0], ())}
+        ]
+        is_found = code in health.codes(findings)
         if code:
-            faults, found = faults + 1, found + (len(others) < len(findings))
+            faults, found = faults + 1, found + is_found
             with_others += bool(others)
         else:
             healthy, alarms = healthy + 1, alarms + bool(others)
-        if code and len(others) == len(findings):
+        if code and not is_found:
             print(f"missed  {name}: {code}", flush=True)
+        elif options.fresh and not others:
+            print(f"right   {name}", flush=True)
         for finding in others:
             print(f"{'also' if code else 'alarm':<8}{name}: {finding.code}: {finding.evidence}", flush=True)
     print(f"Planted faults found: {found} of {faults} ({with_others} with another code as well)")
