@@ -128,8 +128,8 @@ def _class_fit(logits: torch.Tensor, labels: torch.Tensor) -> Fit | None:
     known = (labels >= 0) & (labels < logits.shape[1])
     logits, labels = logits[known], labels[known].long()
     counts = labels.bincount(minlength=logits.shape[1])
-    # With only a few labels beside the commonest, luck decides.
-    if len(labels) < _FEWEST_LABELS or len(labels) - counts.max() < 20:
+    # A model that has seen few rows of the rare classes cannot be expected to know them yet.
+    if len(labels) < _FEWEST_LABELS or len(labels) - counts.max() < _FEWEST_LABELS / 2:
         return None
     scores, shares = logits.log_softmax(dim=1), counts / len(labels)
     standard = (scores - scores.mean(dim=0)) / scores.std(dim=0).clamp(min=1e-6)
