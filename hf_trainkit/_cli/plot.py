@@ -27,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--metrics",
         nargs="+",
         metavar="NAME",
-        help="the panels, such as: loss accuracy learning_rate (default: every loss and metric)",
+        help="the panels, such as: loss accuracy learning_rate (default: the 12 most important)",
     )
     parser.add_argument(
         "--smooth",
@@ -57,4 +57,6 @@ def main(argv: list[str]) -> int:
     except OSError as error:
         raise FileError(f"Cannot write {options.output}: {error.strerror}. Give -o another path.") from error
     print(f"Wrote {printable(str(options.output))}")
+    if figure.left_out:
+        print(printable(f"{figure.left_out} Choose the panels with --metrics."))
     return 0

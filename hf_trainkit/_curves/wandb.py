@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from hf_trainkit._history.points import CURVE, Point
 from hf_trainkit._history.series import Series
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.settings import public_settings
-from hf_trainkit._sinks.wandb import WandbSink, active_run
+from hf_trainkit._sinks.wandb import WandbSink, active_run, is_offline
 from hf_trainkit._trainer.stored import stored_state
 from hf_trainkit._trainer.subscriber import callbacks_of
 
@@ -32,7 +33,8 @@ class CombinedWandbCallback(CurveCallback):
     """Draw training and validation on the same W&B panel, `combined/<metric>`.
 
     It joins the run of `report_to="wandb"` or of `wandb.init()`. Alone it starts a run, logs the
-    plain values as well, and continues that run on a resume.
+    plain values as well, and continues that run on a resume. Offline, a resume starts a new run that
+    holds the whole history.
     """
 
     def __init__(self) -> None:
@@ -67,20 +69,26 @@ class CombinedWandbCallback(CurveCallback):
         self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
     ) -> None:
         stored = stored_state(state, "wandb")
-        self._logs_values = not (
-            trainer and any(isinstance(each, WandbCallback) for each in callbacks_of(trainer))
-        )
+        self._logs_values = not _reports_to_wandb(trainer)
         self._redrawn_in_part, self._is_due = -1, False
         if start is not Start.AFTER_EVALUATION:
             self._has_changed = {}
         if start is Start.RESUMED:
             self._note_changes(self._points_so_far(state))
-        same_run = stored.get("id") if start in (Start.FRESH, Start.RESUMED) else self._run_id
+        same_run, before = stored.get("id"), active_run()
         with preserved_random_state(args.device):
+            if start not in (Start.FRESH, Start.RESUMED):
+                same_run = self._run_id
+            # W&B cannot resume offline. Two folders with one id would overwrite each other when synced.
+            elif same_run and (stored.get("offline") or is_offline()):
+                same_run = None
             run = self._join_or_start(same_run, args, state, trainer and trainer.model)
         self._run_id, self._sink = run.id, None
         if run.id in _runs_started_here:
-            stored["id"] = run.id
+            stored.update(id=run.id, offline=is_offline())
+            if start is Start.RESUMED and run is not before and not run.resumed:
+                with self._contained(), preserved_random_state(args.device):
+                    WandbSink(run).write_points(self._points_so_far(state))
 
     def _join_or_start(
         self, run_id: str | None, args: TrainingArguments, state: TrainerState, model: Any
@@ -152,3 +160,34 @@ class CombinedWandbCallback(CurveCallback):
 
     def _on_failure(self, error: Exception) -> str:
         return f"CombinedWandbCallback cannot log to W&B ({error}). The run goes on."
+
+
+class WandbIfReportedCallback(CombinedWandbCallback):
+    """Draws only beside `report_to="wandb"`, so that it never starts a run or asks for an account."""
+
+    def _open(
+        self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
+    ) -> None:
+        self._run_id = None
+        others = [each for each in callbacks_of(trainer) if each is not self] if trainer else []
+        if _reports_to_wandb(trainer) and not any(isinstance(each, CombinedWandbCallback) for each in others):
+            super()._open(start, args, state, trainer)
+
+    def _record(self, entry: Mapping[str, Any] | None, args: TrainingArguments, state: TrainerState) -> None:
+        if self._run_id or state is not self._state:
+            super()._record(entry, args, state)
+
+    def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
+        if self._run_id:
+            super()._draw(points, args, state)
+
+    def _redraw(self, args: TrainingArguments, state: TrainerState) -> None:
+        if self._run_id:
+            super()._redraw(args, state)
+
+    def _drawable(self, points: list[Point]) -> list[Point]:
+        return [point for point in points if point.is_drawable]  # TensorBoard's callback tells of the others.
+
+
+def _reports_to_wandb(trainer: Trainer | None) -> bool:
+    return trainer is not None and any(isinstance(each, WandbCallback) for each in callbacks_of(trainer))

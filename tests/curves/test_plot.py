@@ -40,10 +40,10 @@ def test_real_run_has_a_panel_per_metric_with_train_and_eval_overlaid(tmp_path):
     assert figure.canvas.manager is None  # pyplot does not know it
 
 
-def test_best_step_is_trainers_own_or_else_the_lowest_eval_loss(folder):
-    assert [stars(axes) for axes in plot_curves(folder).axes] == [[(300, 0.5)], [(300, 0.7)]]
-    write_run(folder, training_logs(falling()), EVALS, best_global_step=400)
-    assert legend(plot_curves(folder)) == ["train", "eval", "best step (400)"]
+def test_best_step_is_trainers_own_or_else_the_best_by_the_main_metric(folder):
+    assert [stars(axes) for axes in plot_curves(folder).axes] == [[(400, 0.55)], [(400, 0.8)]]
+    write_run(folder, training_logs(falling()), EVALS, best_global_step=300)
+    assert legend(plot_curves(folder)) == ["train", "eval", "best step (300)"]
 
 
 def test_score_of_the_reloaded_best_model_is_not_drawn_at_the_last_step(folder):
@@ -95,7 +95,7 @@ def test_long_history_is_thinned_but_keeps_its_spike(tmp_path):
 
 
 def test_odd_names_and_values_are_drawn(tmp_path):
-    scores = eval_logs(**{"$\\cost$": [1, 2], "report": ["text", {"a": 1}], "_private": [None, 1]})
+    scores = eval_logs(**{"$\\cost$": [1, 2], "report": ["text", [{"a": 1}]], "_private": [None, 1]})
     figure = plot_curves([write_run(tmp_path / name, scores) for name in ("_a", "$b^$")])
     figure.savefig(io.BytesIO(), format="svg")
     assert len(figure.axes) == 2
@@ -119,3 +119,19 @@ def test_bad_options_are_refused(folder, options, message):
 def test_run_with_nothing_to_draw_says_why(tmp_path):
     with pytest.raises(ValueError, match="smaller logging_steps"):
         plot_curves(write_run(tmp_path, closing_summary(30)))
+
+
+def test_the_default_figure_fits_a_page_leads_with_what_matters_and_names_the_rest(tmp_path):
+    classes = {
+        f"C{n}_{score}": [0, (n + 1) / 200] for n in range(160) for score in ("f1", "precision", "recall")
+    }
+    scores = eval_logs(rows_seen=[9, 9], **classes, overall_recall=[0.2, 0.3], overall_f1=[0.2, 0.4])
+    figure = plot_curves(write_run(tmp_path, training_logs(falling()), scores))
+    assert [axes.get_title() for axes in figure.axes] == ["loss", "overall_f1", "overall_recall"]
+    assert "480 further metrics (C0_f1, " in figure.get_supxlabel()
+    assert "1 constant (rows_seen)" in figure.left_out
+    many = {f"metric_{letter}": falling() for letter in "abcdefghijklmnopqrst"}
+    figure = plot_curves(write_run(tmp_path, training_logs(falling(), **many, reward=falling())))
+    assert [axes.get_title() for axes in figure.axes][:3] == ["loss", "reward", "metric_a"]
+    assert len(figure.axes) == 12
+    assert (figure.get_size_inches() <= (8.27, 11)).all()

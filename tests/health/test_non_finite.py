@@ -50,7 +50,9 @@ class SaveAt(TrainerCallback):
 def test_broken_weights_never_rotate_out_a_good_checkpoint(tmp_path, step, arguments, kept, value):
     breaks = AfterStep({step}, partial(poison, value=value))
     callback, _ = watched(
-        partial(run, also=[breaks], save_total_limit=1, logging_steps=500, **arguments), tmp_path
+        partial(run, also=[breaks], save_total_limit=1, logging_steps=500, **arguments),
+        tmp_path,
+        ignore="best-metric-reversed",
     )
     assert callback.stopped_by.code == "non-finite"
     assert sound_checkpoints(tmp_path) == [f"checkpoint-{kept}"]
@@ -163,6 +165,7 @@ def test_nan_on_one_rank_ends_both_and_is_told_once(tmp_path):
         "healthy": {"step": 20, "codes": [], "same_weights": True},
         "weight": {"step": 10, "codes": ["non-finite"]},
         "loss": {"step": 8, "codes": ["non-finite"]},
+        "scaled": {"step": 2, "codes": ["loss-scaled"]},
         "stop_on": {"step": 1, "codes": ["eval-in-train"]},
     }
     assert output.count("non-finite at step") == 2
@@ -183,7 +186,7 @@ def test_a_stretch_of_batches_without_labels_stops_nothing(tmp_path, filtered):
     )
     callback, trainer = watched(partial(scenario, logging_nan_inf_filter=filtered), tmp_path)
     assert (callback.stopped_by, trainer.state.global_step) == (None, 44)
-    assert codes(callback.findings) == ([] if filtered else ["non-finite"])
+    assert codes(callback.findings) == (["targets-lost"] if filtered else ["non-finite", "targets-lost"])
 
 
 @pytest.mark.parametrize("strategy", ["no", "steps", "epoch"])
