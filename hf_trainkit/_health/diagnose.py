@@ -59,8 +59,10 @@ def _examine(run: Run | None, record: Examination | None, trainer: Any = None) -
 
     if run and run.history:
         course = Course(run.meaning, run.last_step, run.max_steps, run.output_dir)
-        # The first records named no checks. Their callback had probes for these two.
-        watched = known.checked or (("zero-learning-rate", "label-leak") if record else ())
+        # The first records named no checks. Their callback had probes for these.
+        watched = known.checked or (
+            ("zero-learning-rate", "weights-not-updating", "label-leak") if record else ()
+        )
         for rule in RULES:
             if rule.code in ignored or (rule.live_knows_better and rule.code in watched):
                 continue
