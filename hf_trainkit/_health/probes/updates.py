@@ -80,7 +80,8 @@ class WeightsNotUpdating(Probe):
         if self._checksums:
             self._scale = loss_scale(self.run.trainer)
         if self._checksums and not self._has_gradient:
-            gradients = (weight.grad for weight in self.run.trainable().values())
+            # The smallest first, since one gradient settles it.
+            gradients = (each.grad for each in sorted(self.run.trainable().values(), key=torch.numel))
             self._has_gradient = any(
                 each is not None and (each.is_sparse or each.any()) for each in gradients
             )

@@ -94,7 +94,12 @@ def _learns_after(history: History, step: int) -> bool:
     return half > 1 and median(values[half:]) < 0.8 * median(values[:half])
 
 
-@rule("weights-not-updating", When.MILESTONE, symptom_of=("no-reward-signal", "targets-lost", NON_FINITE))
+@rule(
+    "weights-not-updating",
+    When.MILESTONE,
+    symptom_of=("no-reward-signal", "targets-lost", NON_FINITE),
+    live_knows_better=True,
+)
 def zero_gradient(course: Course) -> Problem | None:
     norm, loss = course.history.get("grad_norm"), course.history.get("loss")
     if len(loss.steps) < 3:
