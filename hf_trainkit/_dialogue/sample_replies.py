@@ -14,6 +14,7 @@ from hf_trainkit._sinks.wandb import WandbSink, active_run, uploads_event_files
 from hf_trainkit._text import printable
 from hf_trainkit._trainer.generating import needs_every_rank, ready_to_generate
 from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.loaders import tokenizer_among
 from hf_trainkit._trainer.ranks import attempt_together
 from hf_trainkit._trainer.run import is_new_evaluation
 from hf_trainkit._trainer.subscriber import Subscriber
@@ -87,7 +88,8 @@ class SampleRepliesCallback(Subscriber):
         return replies
 
     def _generate(self, trainer: Trainer) -> list[Reply]:
-        replier = Replier(trainer.model, _tokenizer_of(trainer), self.max_new_tokens)
+        tokenizer = tokenizer_among(trainer.processing_class, trainer.data_collator)
+        replier = Replier(trainer.model, tokenizer, self.max_new_tokens)
         prompts = [replier.prompt(messages) for messages in self.prompts]
         with untouched_model(trainer), ready_to_generate(trainer) as options:
             batches = (prompts[first : first + _BATCH] for first in range(0, len(prompts), _BATCH))
@@ -129,13 +131,6 @@ class SampleRepliesCallback(Subscriber):
             ending = "" if reply.stopped else " [did not stop]"
             lines += [f"  you> {messages[-1]['content']}", f"  bot> {reply.text}{ending}"]
         return "\n".join(printable(line).replace("\n", "\n       ") for line in lines)
-
-
-def _tokenizer_of(trainer: Trainer) -> Any:
-    processor = trainer.processing_class
-    if processor is None:
-        return getattr(trainer.data_collator, "tokenizer", None)
-    return getattr(processor, "tokenizer", processor)
 
 
 def _as_conversation(prompt: Any, index: int) -> list[Turn]:

@@ -4,7 +4,7 @@ from numbers import Integral
 from typing import Any, Literal
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase, Trainer
+from transformers import Trainer
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN_SAMPLE
@@ -121,7 +121,7 @@ class SequenceLengthGuardCallback(Subscriber):
         )
         if isinstance(collator, GuardedCollator):
             collator = collator.__wrapped__
-        tokenizer = _tokenizer_among(processor, collator)
+        tokenizer = loaders.tokenizer_among(processor, collator)
         own = own_inputs(trainer) if trainer else None
         rules = read_rules(model, tokenizer, self.max_length, bool(trainer and has_own_loss(trainer)), own)
         truncator = None
@@ -153,11 +153,3 @@ class SequenceLengthGuardCallback(Subscriber):
 def _apart_from_training(prefix: str) -> str:
     """Return a name for an evaluation, which under the prefix "train" would share the training loader's."""
     return "train_eval" if prefix == "train" else prefix
-
-
-def _tokenizer_among(*holders: Any) -> PreTrainedTokenizerBase | None:
-    for holder in holders:
-        for candidate in (holder, getattr(holder, "tokenizer", None)):
-            if isinstance(candidate, PreTrainedTokenizerBase):
-                return candidate
-    return None

@@ -50,7 +50,11 @@ def used_columns(trainer: Trainer) -> list[str] | None:
 def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:
     """Return the collator's tokenizer, which does the padding, or else the Trainer's."""
     collator = trainer.data_collator
-    for holder in (collator, getattr(collator, "processor", None), trainer.processing_class):
+    return tokenizer_among(collator, getattr(collator, "processor", None), trainer.processing_class)
+
+
+def tokenizer_among(*holders: object) -> PreTrainedTokenizerBase | None:
+    for holder in holders:
         for candidate in (holder, getattr(holder, "tokenizer", None)):
             if isinstance(candidate, PreTrainedTokenizerBase):
                 return candidate
