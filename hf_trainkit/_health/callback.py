@@ -148,9 +148,13 @@ class TrainingHealthCallback(Subscriber):
             return
         step, watch.in_step = state.global_step, False
         watch.monitor.see_step()
-        due = watch.run.probing or step % _SCAN_EVERY == 0 or step >= state.max_steps
         # Sampling from NaN weights is a crash, and on a GPU the end of the process.
-        self._check(watch, control, due=due or generates_while_training(watch.run.trainer))
+        due = (
+            step % _SCAN_EVERY == 0 or step >= state.max_steps or generates_while_training(watch.run.trainer)
+        )
+        self._check(watch, control, due=due)
+        if watch.run.probing and watch.checked_at != step:
+            self._settle(watch, control)
         watch.beat(stall.PAUSE if control.should_evaluate or control.should_save else stall.FETCH)
 
     def on_epoch_end(
@@ -209,7 +213,8 @@ class TrainingHealthCallback(Subscriber):
     ) -> None:
         if not (watch := self._watch):
             return
-        watch.monitor.scan_weights()
+        if watch.checked_at != state.global_step:
+            watch.monitor.scan_weights()
         watch.findings.withdraw(watch.monitor.end())
         self._settle(watch, control)
         self._close()

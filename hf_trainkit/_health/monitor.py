@@ -107,6 +107,8 @@ class Monitor:
 
     def see_step(self) -> None:
         run = self._run
+        if self._loss.is_broken:  # A loss costs far less to look at than all the weights.
+            self.scan_weights()
         self._take_notices()
         if self._first_batches.is_open and (run.probing or run.age % 16 == 0):
             self._check_setup(self._judge_setup)
