@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hf_trainkit._dialogue.encode import encode_dialogues
     from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
     from hf_trainkit._dialogue.setup import setup_dialogue
+    from hf_trainkit._fast.callback import PaddingFreeCallback
     from hf_trainkit._health.callback import TrainingHealthCallback
     from hf_trainkit._health.diagnose import diagnose
     from hf_trainkit._health.finding import Finding
@@ -41,6 +42,7 @@ __all__ = [
     "Finding",
     "LengthLimit",
     "LossTermsCallback",
+    "PaddingFreeCallback",
     "SampleRepliesCallback",
     "SequenceLengthError",
     "SequenceLengthGuardCallback",
@@ -67,6 +69,7 @@ _HOMES = {
     "Finding": "_health.finding",
     "LengthLimit": "_length.limit",
     "LossTermsCallback": "_curves.loss_terms",
+    "PaddingFreeCallback": "_fast.callback",
     "SampleRepliesCallback": "_dialogue.sample_replies",
     "SequenceLengthError": "_length.errors",
     "SequenceLengthGuardCallback": "_length.callback",

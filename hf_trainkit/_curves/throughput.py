@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from hf_trainkit._curves.tokens import TokenCounter
 from hf_trainkit._history.points import SPEED
 from hf_trainkit._history.time_spent import OWNER, TimeSpent, duration
 from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.losses import has_own_loss
+from hf_trainkit._trainer.model import inner_model
 from hf_trainkit._trainer.ranks import gather_between_cpus, is_distributed
 from hf_trainkit._trainer.stored import stored_state
-from hf_trainkit._trainer.subscriber import Batch, Subscriber
+from hf_trainkit._trainer.subscriber import Batch, Subscriber, callbacks_of
 from hf_trainkit._trainer.versions import length_grouping
 
 logger = get_logger(__name__)
@@ -55,7 +57,6 @@ class _Clock:
     loss_at: float = 0.0
     pause_began: float = 0.0
     follows_pause: bool = True
-    skips_padding: bool = False
 
 
 class ThroughputCallback(Subscriber):
@@ -91,13 +92,11 @@ class ThroughputCallback(Subscriber):
 
     def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
         clock = self._current(trainer)
-        if not clock or clock.step_began is None or (clock.stretch.steps and not is_distributed()):
+        if not clock or clock.step_began is None or not is_distributed():
             return None
 
         def note(batch: Batch) -> None:
             clock.loss_at = perf_counter()
-            # A model that returns no logits computes its loss on the real tokens alone.
-            clock.skips_padding = getattr(batch.outputs, "logits", True) is None
 
         return note
 
@@ -140,7 +139,7 @@ class ThroughputCallback(Subscriber):
         if not clock:
             return
         self._close_stretch(clock, args)
-        clock.spent.advice = _advice(clock, args)
+        clock.spent.advice = _advice(clock, args, self._find_trainer())
         self._store(clock)
         if state.is_world_process_zero and clock.spent.compute:
             logger.info("%s", _summary(clock.spent))
@@ -215,7 +214,7 @@ def _peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _advice(clock: _Clock, args: TrainingArguments) -> str:
+def _advice(clock: _Clock, args: TrainingArguments, trainer: Trainer | None) -> str:
     """Return the remedy that would save the most time, if any would save much."""
     spent, remedies = clock.spent, dict[str, float]()
     stepping = spent.compute + spent.data
@@ -224,15 +223,8 @@ def _advice(clock: _Clock, args: TrainingArguments) -> str:
             f"To wait less for data, raise dataloader_num_workers (now {args.dataloader_num_workers}) "
             "or prepare the rows before training."
         ] = spent.data
-    if spent.padding_share > _MUCH_PADDING and not clock.skips_padding:
-        setting, is_on = length_grouping(args)
-        wasted = spent.compute * spent.padding_share
-        if len(clock.tokens.widths) == 1:
-            remedies["To compute less padding, pad each batch to its longest row, not to max_length."] = (
-                wasted
-            )
-        elif not is_on:
-            remedies[f"To compute less padding, set {setting}."] = wasted
+    if spent.padding_share > _MUCH_PADDING and trainer and (remedy := _padding_remedy(clock, trainer)):
+        remedies[f"To compute less padding, {remedy}."] = spent.compute * spent.padding_share
     for rank, seconds in clock.lags.items():
         if seconds > _MUCH_LAG * stepping:
             remedies[f"The others wait for rank {rank}: look at its device and its share of the data."] = (
@@ -244,6 +236,21 @@ def _advice(clock: _Clock, args: TrainingArguments) -> str:
     if spent.saving > _MUCH_PAUSING * whole:
         remedies["To spend less on checkpoints, raise save_steps."] = spent.saving
     return max(remedies, key=remedies.__getitem__, default="")
+
+
+def _padding_remedy(clock: _Clock, trainer: Trainer) -> str | None:
+    subscribers = [each for each in callbacks_of(trainer) if isinstance(each, Subscriber)]
+    tried = {each._skips_padding(trainer) for each in subscribers} - {None}
+    if any(tried):
+        return None
+    model = inner_model(trainer)
+    is_known = isinstance(model, PreTrainedModel) and not model.config.is_encoder_decoder
+    if not tried and is_known and not has_own_loss(trainer):
+        return "add PaddingFreeCallback()"
+    if len(clock.tokens.widths) == 1:
+        return "pad each batch to its longest row, not to max_length"
+    setting, is_on = length_grouping(trainer.args)
+    return None if is_on else f"set {setting}"
 
 
 def _summary(spent: TimeSpent) -> str:

@@ -5,19 +5,19 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, Trainer
 
-from hf_trainkit._dialogue.fast.route import LOSS_ONLY, install_fast_path
 from hf_trainkit._errors import InputError
+from hf_trainkit._fast.callback import PaddingFreeCallback
+from hf_trainkit._trainer.joining import join_trainers_of
 from hf_trainkit._trainer.labels import IGNORED
 
 
 class DialogueCollator:
-    """Batch the rows of `encode_dialogues`, and with a GPT-2 `model`, train on them at full speed.
+    """Batch the rows of `encode_dialogues`, and with a `model`, train on them at full speed.
 
-    A batch is always ordinary and right-padded, so it is correct wherever it goes. Given a GPT-2
-    model, it also carries the mark `loss_only`. The model then computes the same loss without the
-    padding and the unused logits, and returns `logits=None`, unless its Trainer needs them.
+    A batch is always ordinary and right-padded, so it is correct wherever it goes. Given the model,
+    the Trainer that has this collator also gets a `PaddingFreeCallback`.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, model: torch.nn.Module | None = None) -> None:
@@ -27,7 +27,9 @@ class DialogueCollator:
                 f"but got {type(tokenizer).__name__} and {type(model).__name__}."
             )
         self.tokenizer = tokenizer  # Trainer saves it from here when it has no processing_class
-        self._marks_batches = model is not None and install_fast_path(model)
+        self._trains_fast = model is not None
+        if model is not None:
+            join_trainers_of(model, PaddingFreeCallback, _wants_speed)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         ids, labels = zip(*map(_ids_and_labels, rows), strict=True)
@@ -40,9 +42,12 @@ class DialogueCollator:
         }
         # Nothing predicts a row's first token, yet transformers 4 would count its label.
         batch["labels"][:, :1] = IGNORED
-        if self._marks_batches:
-            batch[LOSS_ONLY] = torch.ones(len(rows), dtype=torch.bool)  # per row, so that it can be split
         return batch
+
+
+def _wants_speed(trainer: Trainer) -> bool:
+    """The collator may be inside a function of the user's, so only one made without a model says no."""
+    return getattr(trainer.data_collator, "_trains_fast", True)
 
 
 def _ids_and_labels(row: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,6 +6,7 @@ needs are wrapped, and they are put back once the last one has left the Trainer'
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any, SupportsIndex
@@ -13,6 +14,7 @@ from typing import Any, SupportsIndex
 import torch
 from transformers import Trainer
 
+from hf_trainkit._trainer.host_copies import keeping_host_copies
 from hf_trainkit._trainer.lockstep import FirstPassInLockstep, Lockstep
 from hf_trainkit._trainer.ranks import is_distributed
 from hf_trainkit._trainer.run import is_evaluating
@@ -176,6 +178,8 @@ def _fetch(
     **kwargs: Any,
 ) -> Any:
     began = perf_counter()
+    if any(subscriber._reads_batches_on_host for subscriber in subscribers):
+        epoch_iterator = keeping_host_copies(trainer, epoch_iterator)
     epoch_iterator = timed = _Timed(epoch_iterator)
     # A subclass's own method might take fewer batches than were drawn for it.
     if _needs_lockstep(subscribers) and type(trainer).get_batch_samples is Trainer.get_batch_samples:
@@ -215,28 +219,32 @@ def _lockstep(trainer: Trainer, subscribers: list[Subscriber], loader: Any) -> L
 def _compute_loss(
     trainer: Trainer, subscribers: list[Subscriber], compute: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
-    watchers = [watcher for subscriber in subscribers if (watcher := subscriber._loss_watcher(trainer))]
-    if not watchers:
-        return compute(*args, **kwargs)
     given = dict(zip(("model", "inputs"), args, strict=False)) | kwargs
     model, inputs = given.get("model"), given.get("inputs")
     inputs = dict(inputs) if isinstance(inputs, Mapping) else {}  # compute_loss may pop the labels
-    outputs: list[Any] = []
-    hook = None
-    # `model` is the outermost wrapper, whose hooks run outside torch.compile's graph and DataParallel's
-    # threads. Only after model.compile() would a hook be traced, and change the graph.
-    is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
-    if model is not None and is_plain and model._compiled_call_impl is None:
-        hook = model.register_forward_hook(lambda _model, _args, output: outputs.append(output))
-    try:
+    with ExitStack() as contexts:
+        for subscriber in subscribers if isinstance(model, torch.nn.Module) else ():
+            contexts.enter_context(subscriber._around_loss(trainer, model, inputs))
+        watchers = [watcher for subscriber in subscribers if (watcher := subscriber._loss_watcher(trainer))]
+        outputs = contexts.enter_context(_outputs_of(model)) if watchers else []
         result = compute(*args, **kwargs)
-    finally:
-        if hook is not None:  # so that the model always pickles
-            hook.remove()
     loss = result[0] if isinstance(result, tuple) else result
     for watcher in watchers if isinstance(loss, torch.Tensor) else ():
         watcher(Batch(inputs, outputs[0] if outputs else None, loss, given.get("num_items_in_batch")))
     return result
+
+
+@contextmanager
+def _outputs_of(model: Any) -> Iterator[list[Any]]:
+    outputs: list[Any] = []
+    # `model` is the outermost wrapper, whose hooks run outside torch.compile's graph and DataParallel's
+    # threads. Only after model.compile() would a hook be traced, and change the graph.
+    is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+    if is_plain and model._compiled_call_impl is None:
+        with model.register_forward_hook(lambda _model, _args, output: outputs.append(output)):
+            yield outputs
+    else:
+        yield outputs
 
 
 def _log_evaluate_save(
@@ -285,8 +293,8 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
         "_evaluation_logs",
         "_loader_errors",
     ),
-    "get_batch_samples": (_fetch, "_on_batches", "_loader_errors"),
-    "compute_loss": (_compute_loss, "_loss_watcher"),
+    "get_batch_samples": (_fetch, "_on_batches", "_loader_errors", "_reads_batches_on_host"),
+    "compute_loss": (_compute_loss, "_around_loss", "_loss_watcher"),
     "_maybe_log_save_evaluate": (_log_evaluate_save, "_before_logging", "_training_logs"),
     "log": (_log, "_training_logs", "_evaluation_logs"),
     "_inner_training_loop": (_train, "_on_train_error"),

@@ -20,6 +20,13 @@ def inner_model(trainer: Trainer) -> torch.nn.Module:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_compiled(model: torch.nn.Module) -> bool:
+    """Return whether torch.compile has the model or any part of it."""
+    return any(
+        "_orig_mod" in part._modules or part._compiled_call_impl is not None for part in model.modules()
+    )
+
+
 @contextmanager
 def eval_mode(model: torch.nn.Module) -> Iterator[None]:
     # Not eval() and train(): they may merge adapters, and would forget which modules the user froze.

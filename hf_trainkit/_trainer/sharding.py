@@ -19,6 +19,14 @@ def is_sharded(trainer: Trainer) -> bool:
     return has_engine(trainer) or split or any(hasattr(weight, "to_local") for weight in model.parameters())
 
 
+def splits_forward_pass(trainer: Trainer) -> bool:
+    """Return whether anything but DDP or FSDP has a hand in the forward pass."""
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    is_split = any(getattr(config, f"{kind}_enabled", False) for kind in ("tp", "cp", "sp"))
+    is_other_engine = is_sharded(trainer) and not trainer.is_fsdp_enabled
+    return is_split or is_other_engine or trainer.args.device.type == "xla"
+
+
 def local_part(weight: torch.Tensor) -> torch.Tensor:
     """Return this rank's share of a parameter, without asking any other rank. It may be empty."""
     if (partition := getattr(weight, "ds_tensor", None)) is not None:  # ZeRO-3

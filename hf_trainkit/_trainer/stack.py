@@ -6,15 +6,29 @@ Trainer hands a callback neither itself nor its data, but it is on the stack in 
 import inspect
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import Trainer
+
+
+class RunningCall(NamedTuple):
+    name: str
+    is_stock: bool  # whether the code is Trainer's own
+    arguments: dict[str, Any]
 
 
 def running_trainers() -> Iterator[Trainer]:
     """Yield the Trainers whose methods are under way, the nearest first."""
     owners = (frame.f_locals.get("self") for frame in _method_frames())
     return (owner for owner in owners if isinstance(owner, Trainer))
+
+
+def running_calls(trainer: Trainer) -> Iterator[RunningCall]:
+    """Yield the calls of this Trainer's methods that are under way, the nearest first."""
+    for frame in _method_frames():
+        if frame.f_locals.get("self") is trainer:
+            is_stock = frame.f_globals.get("__name__") == Trainer.__module__
+            yield RunningCall(frame.f_code.co_name, is_stock, dict(frame.f_locals))
 
 
 def running_call(trainer: Trainer, method: str) -> dict[str, Any]:

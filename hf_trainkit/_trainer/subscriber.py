@@ -1,6 +1,7 @@
 """The events that Trainer lacks, as a feature sees them. `hooks.py` makes them happen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ class Subscriber(TrainerCallback):
     _loader_errors: tuple[type[Exception], ...] = ()
     # Set by the health check, so that the curve callbacks leave a scaled or missing loss for it to tell.
     _checks_the_loss = False
+    # Set to make `on_host` free for the tensors of training batches.
+    _reads_batches_on_host = False
 
     def _on_loader(self, trainer: Trainer, loader: Any, split: str) -> None:
         """A loader was built. This may come on one rank alone."""
@@ -47,6 +50,16 @@ class Subscriber(TrainerCallback):
     def _evaluation_logs(self, trainer: Trainer) -> dict[str, float]:
         """The loop has ended. Return values, named without a prefix, to add to its metrics."""
         return {}
+
+    def _around_loss(
+        self, trainer: Trainer, model: torch.nn.Module, inputs: Mapping[str, Any]
+    ) -> AbstractContextManager[None]:
+        """Return a context for one call of `compute_loss`. `model` is the outermost wrapper."""
+        return nullcontext()
+
+    def _skips_padding(self, trainer: Trainer) -> bool | None:
+        """Return whether this callback has spared the run its padding, or None if that is not its job."""
+        return None
 
     def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
         """A loss is about to be computed. Return a function to be shown the batch afterwards."""

@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_module
 
 from hf_trainkit._data.untouched import untouched_model, users_hooks
 from hf_trainkit._health.probes.base import LiveRun
-from hf_trainkit._trainer.model import eval_mode
+from hf_trainkit._trainer.model import eval_mode, is_compiled
 from hf_trainkit._trainer.ranks import is_distributed
 
 # Their modules change nothing as they run. torch's quantisation observers, in torch.ao, do.
@@ -48,9 +48,7 @@ class Replay:
         model = self._run.model
         if self._run.sharded:
             return "its weights are spread over the ranks"
-        if any(
-            "_orig_mod" in part._modules or part._compiled_call_impl is not None for part in model.modules()
-        ):
+        if is_compiled(model):
             return "it is compiled"
         everywhere = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
         if everywhere or any(map(users_hooks, model.modules())):

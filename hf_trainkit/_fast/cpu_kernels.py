@@ -1,4 +1,4 @@
-"""Linear layers, dropout and the vocabulary loss for float32 on a CPU."""
+"""Linear layers, dropout, attention and the vocabulary loss for float32 on a CPU."""
 
 import platform
 from functools import cache
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd.function import once_differentiable
 
 # Small enough that the allocator reuses the memory instead of asking the system for new pages.
@@ -13,8 +14,9 @@ _LOGITS_PER_SLICE = 2**21
 _QUERIES_PER_SLICE = 128
 
 
-def is_cpu_float32(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def apply_to(tensor: torch.Tensor) -> bool:
+    is_float32 = tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return tensor.is_cpu and is_float32 and not torch.compiler.is_compiling()
 
 
 @cache
@@ -46,10 +48,38 @@ def dropout(inputs: torch.Tensor, rate: float) -> torch.Tensor:
     return inputs * draws.float().ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
 
 
-def causal_attention_with_dropout(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rate: float, scale: float
+def dropout_layer(layer: nn.Dropout, inputs: torch.Tensor) -> torch.Tensor:
+    if layer.training and layer.p and not layer.inplace and apply_to(inputs):
+        return dropout(inputs, layer.p)
+    return nn.Dropout.forward(layer, inputs)
+
+
+def linear_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """The forward pass of an nn.Linear, or of GPT-2's Conv1D, whose weight is the other way round."""
+    if not (apply_to(inputs) and inputs.numel()):
+        return type(layer).forward(layer, inputs)
+    weight = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
+    outputs = Affine.apply(inputs.reshape(-1, inputs.shape[-1]).contiguous(), weight, layer.bias)
+    return outputs.view(*inputs.shape[:-1], -1)
+
+
+def attention_with_dropout(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    rate: float,
+    scale: float,
 ) -> torch.Tensor:
-    """With dropout, torch's own CPU attention is not fused, and computes the masked half too."""
+    """With dropout, torch's own CPU attention is not fused. Without a mask, this is causal."""
+    if mask is not None:
+        is_seen = mask > -torch.inf if mask.is_floating_point() else mask
+        bias = mask if mask.is_floating_point() else torch.zeros(mask.shape).masked_fill_(~mask, -torch.inf)
+        # As in torch, a token that sees nothing gets zeros.
+        sees = is_seen.any(-1, keepdim=True)
+        weights = ((query * scale) @ key.mT).add_(bias.where(sees, 0)).softmax(-1)
+        return (dropout(weights, rate) @ value) * sees
+    # Slices of the queries leave out most of the masked half.
     mixed, end = [], 0
     for queries in (query * scale).split(_QUERIES_PER_SLICE, -2):
         start, end = end, end + queries.shape[-2]
@@ -63,7 +93,9 @@ class Affine(torch.autograd.Function):
     """`inputs @ weight + bias`."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         return multiply(inputs, weight, bias)
 

@@ -1,0 +1,135 @@
+"""Running a model's own blocks, or only their linear layers, on the needed tokens."""
+
+import inspect
+from collections.abc import Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_trainkit._fast.attention import RowMask
+from hf_trainkit._fast.packing import Packing, spread
+from hf_trainkit._fast.parts import Call, Swaps
+
+
+class FlatArguments:
+    """Turns what the model gives a block for a padded batch into the same for the flat run.
+
+    The model has made its embeddings, positions and masks from the padded batch as always, so whatever they
+    depend on is right, such as LongRoPE's highest position or a neighbouring pad.
+    """
+
+    def __init__(self, packing: Packing) -> None:
+        self.packing = packing
+        self._known: list[tuple[Any, Any]] = []  # every block gets the same few tensors
+        self._causal = RowMask(packing, None)
+
+    def mask(self, mask: torch.Tensor | None) -> RowMask:
+        return self._causal if mask is None else self._once(mask, partial(RowMask, self.packing))
+
+    def other(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return type(value)([self.other(each) for each in value])
+        return self._once(value, self._per_token) if isinstance(value, torch.Tensor) and value.ndim else value
+
+    def _per_token(self, tensor: torch.Tensor) -> torch.Tensor:
+        rows, length = self.packing.shape
+        if tensor.shape == (length,):
+            return self.packing.pack(tensor[None])[0]
+        if tensor.shape[:2] not in ((rows, length), (1, length)):
+            raise TypeError("its blocks take a tensor that is neither a mask nor one entry for each token")
+        return self.packing.pack(tensor)
+
+    def _once(self, tensor: torch.Tensor, convert: Call) -> Any:
+        for known, converted in self._known:
+            if known is tensor:
+                return converted
+        converted = convert(tensor)
+        if not tensor.requires_grad:  # Checkpointing must find the same graph when it recomputes.
+            self._known.append((tensor, converted))
+        return converted
+
+
+class FlatBlock:
+    """A block's `forward`. The first block packs the hidden states, and the last one pads them again."""
+
+    def __init__(self, block: nn.Module, arguments: FlatArguments, is_first: bool, is_last: bool) -> None:
+        self._forward, self._names = block.forward, _parameter_names(type(block))
+        self._arguments, self._is_first, self._is_last = arguments, is_first, is_last
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            args = (kwargs.pop(self._names[0]),)
+        mask_name = self._names[_mask_position(self._names)]
+        if mask_name not in self._names[: len(args)]:
+            kwargs.setdefault(mask_name, None)
+        packing = self._arguments.packing
+        # Checkpointing recomputes from the positional arguments, so each stays where it was.
+        others = [
+            self._convert(name, value, mask_name)
+            for name, value in zip(self._names[1 : len(args)], args[1:], strict=True)
+        ]
+        output = self._forward(
+            packing.pack(args[0]) if self._is_first else args[0],
+            *others,
+            **{name: self._convert(name, value, mask_name) for name, value in kwargs.items()},
+        )
+        if not self._is_last:
+            return output
+        if isinstance(output, torch.Tensor):
+            return packing.unpack(output)
+        return type(output)([packing.unpack(output[0]), *output[1:]])
+
+    def _convert(self, name: str, value: Any, mask_name: str) -> Any:
+        return self._arguments.mask(value) if name == mask_name else self._arguments.other(value)
+
+
+def flat_blocks(blocks: list[nn.Module], packing: Packing) -> Swaps:
+    arguments = FlatArguments(packing)
+    return {
+        block: {"forward": FlatBlock(block, arguments, block is blocks[0], block is blocks[-1]).forward}
+        for block in blocks
+    }
+
+
+def last_feed_forward(blocks: list[nn.Module], packing: Packing, predicting: torch.Tensor) -> Swaps:
+    """No later block attends to the last one's results, so only the predicting tokens need them."""
+    feed_forward = blocks[-1]._modules.get("mlp")
+    if feed_forward is None or len(blocks) == 1:  # A lone block may be run several times.
+        return {}
+    forward, kept = feed_forward.forward, packing.pack(predicting)[0].nonzero()[:, 0]
+
+    def on_predicting(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or hidden.shape[:-1] != (1, len(packing.places)):
+            return forward(hidden, *args, **kwargs)
+        output = forward(hidden.index_select(1, kept))
+        if isinstance(output, torch.Tensor):
+            return spread(output.squeeze(0), kept, hidden.shape[1])[None]
+        return spread(output[0].squeeze(0), kept, hidden.shape[1])[None], *output[1:]
+
+    return {feed_forward: {"forward": on_predicting}}
+
+
+def flat_linears(linears: Iterable[nn.Module], packing: Packing, kernels: Swaps) -> Swaps:
+    """Everything between these layers sees the padded batch, with the filler in place of its padding."""
+    forwards = {linear: kernels.get(linear, {}).get("forward", linear.forward) for linear in linears}
+    return {linear: {"forward": partial(_flat_linear, own, packing)} for linear, own in forwards.items()}
+
+
+def _flat_linear(forward: Call, packing: Packing, inputs: torch.Tensor) -> torch.Tensor:
+    if inputs.shape[:-1] != packing.shape:  # as when the model feeds it a chunk at a time
+        return forward(inputs)
+    return packing.unpack(forward(packing.pack(inputs)))
+
+
+@cache
+def _parameter_names(kind: type[nn.Module]) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind.forward).parameters)[1:]
+
+
+def _mask_position(names: tuple[str, ...]) -> int:
+    for name in ("attention_mask", "attn_mask"):
+        if name in names:
+            return names.index(name)
+    raise TypeError("its blocks take no attention mask")
