@@ -26,6 +26,7 @@ from transformers import (
 from hf_trainkit import (
     CombinedTensorBoardCallback,
     CombinedWandbCallback,
+    PaddingFreeCallback,
     SequenceLengthGuardCallback,
     TrainingHealthCallback,
     TrainMetricsCallback,
@@ -101,6 +102,7 @@ def main(argv: list[str] | None = None) -> None:
         callbacks=[
             CombinedTensorBoardCallback(),
             *([CombinedWandbCallback()] if "wandb" in args.report_to else []),
+            PaddingFreeCallback(),
             TrainMetricsCallback(),
             SequenceLengthGuardCallback("truncate"),
             health,

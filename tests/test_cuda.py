@@ -1,42 +1,20 @@
-"""What only a GPU can show: its layout, its random state, half precision, and waits for the device."""
+"""What only a GPU can show: its random state, half precision, and waits for the device."""
 
 import warnings
 from functools import partial
 
 import pytest
 import torch
-from transformers import DataCollatorWithPadding, Trainer, TrainerCallback
+from transformers import DataCollatorWithPadding, Trainer
 
 import hf_trainkit as kit
 from hf_trainkit._cli import finetune
 from tests.support import bots, length
-from tests.support.fast_path import gpt2_trainer, outcome, record_layouts, tiny_gpt2, with_lora
-from tests.support.health import CHECKPOINTING, FAULTS, HEALTHY, codes, run, watched
+from tests.support.gpu import PRECISIONS, CountWaits, every_precision, needs_one_gpu
+from tests.support.health import FAULTS, HEALTHY, codes, run, watched
 from tests.support.trainers import same_weights, tiny_classifier, training_arguments
 
-pytestmark = pytest.mark.skipif(
-    torch.cuda.device_count() != 1, reason="needs exactly one visible GPU (CUDA_VISIBLE_DEVICES=0)"
-)
-
-PRECISIONS = {name: {"use_cpu": False, name: True} for name in ("bf16", "fp16")} | {
-    "fp32": {"use_cpu": False}
-}
-every_precision = pytest.mark.parametrize("precision", PRECISIONS)
-
-
-@every_precision
-@pytest.mark.parametrize("wrap", [lambda model: model, with_lora], ids=["full", "lora"])
-@pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 3, CHECKPOINTING: True}], ids=str)
-def test_the_fast_path_gives_the_padded_paths_losses_and_weights(tmp_path, precision, wrap, arguments):
-    arguments = arguments | PRECISIONS[precision] | {"max_steps": 8}
-    plain = outcome(gpt2_trainer(tmp_path, wrap(tiny_gpt2()), fast=False, **arguments))
-    model = wrap(tiny_gpt2())
-    layouts = record_layouts(model)
-    fast = outcome(gpt2_trainer(tmp_path, model, fast=True, **arguments))
-    assert model.device.type == "cuda"
-    assert set(layouts) == {"flat"}
-    tolerance = 1e-5 if precision == "fp32" else 2e-3
-    torch.testing.assert_close(fast, plain, atol=tolerance, rtol=tolerance)
+pytestmark = needs_one_gpu
 
 
 @every_precision
@@ -51,21 +29,6 @@ def test_the_callbacks_leave_the_weights_bit_for_bit(tmp_path, precision):
     watched_bot = bots.trained_bot(tmp_path / "a", callbacks, **PRECISIONS[precision])
     assert watched_bot.device.type == "cuda"
     assert same_weights(watched_bot, bots.trained_bot(tmp_path / "b", [], **PRECISIONS[precision]))
-
-
-class CountWaits(TrainerCallback):
-    """Counts the waits for the device from step 18 to step 30, where no probe and no log is due."""
-
-    def __init__(self, caught):
-        self.caught, self.waits = caught, None
-
-    def on_step_begin(self, args, state, control, **kwargs):
-        if state.global_step == 17:
-            self.caught.clear()
-            torch.cuda.set_sync_debug_mode("warn")
-        if state.global_step == 30:
-            torch.cuda.set_sync_debug_mode("default")
-            self.waits = sum("called a synchronizing" in str(warning.message) for warning in self.caught)
 
 
 @every_precision

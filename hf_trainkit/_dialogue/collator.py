@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase, Trainer
 
+from hf_trainkit._data.kinds import is_users
 from hf_trainkit._errors import InputError
 from hf_trainkit._fast.callback import PaddingFreeCallback
 from hf_trainkit._trainer.joining import join_trainers_of
@@ -46,8 +47,9 @@ class DialogueCollator:
 
 
 def _wants_speed(trainer: Trainer) -> bool:
-    """The collator may be inside a function of the user's, so only one made without a model says no."""
-    return getattr(trainer.data_collator, "_trains_fast", True)
+    """This collator may also be inside a function of the user's, but never inside a library's."""
+    collator = trainer.data_collator
+    return collator._trains_fast if isinstance(collator, DialogueCollator) else is_users(collator)
 
 
 def _ids_and_labels(row: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -65,8 +65,8 @@ def test_after_the_resume_tensorboard_shows_the_curves_of_one_process(run, one_p
             assert served(split, LOSS, curve) == curve
 
 
-def test_there_is_one_wandb_run_with_the_curves_of_one_process(run, one_process):
+def test_each_launch_has_one_wandb_run_and_the_last_has_the_whole_curves(run, one_process):
     killed, resumed = wandb_runs(run.out)
-    assert killed.id == resumed.id
+    assert killed.id != resumed.id  # Offline, one id would let the second sync erase the first.
     assert resumed.panels("loss")[-1] == one_process
     assert resumed.values("eval/loss") == one_process["eval"][3:]

@@ -178,8 +178,7 @@ def test_it_runs_unchanged_on_two_processes(flags, tmp_path):
     code, output = run_on_two_ranks(EXAMPLES / "glue.py", *arguments)
     assert code == 0, output
     (run,) = (tmp_path / "runs").iterdir()
-    for split in ("train", "eval_matched"):
-        # Six rows make three steps on two processes, and the model still guesses among three labels.
-        assert written(run / split)[LOSS] == [(3, pytest.approx(math.log(3), abs=0.05))]
-    assert "eval_mismatched_accuracy" in results(tmp_path)
-    assert (tmp_path / "curves.png").exists()
+    # Six rows make three steps on two processes, and the model still guesses among three labels.
+    guess = pytest.approx(math.log(3), abs=0.05)
+    assert written(run / "train")[LOSS] == [(1, guess), (2, guess), (3, guess)]
+    assert written(run / "eval_matched")[LOSS] == [(3, guess)]

@@ -4,11 +4,11 @@ from functools import cache, partial
 import pytest
 import torch
 import transformers
+from tests.support.fast_path import NO_DROPOUT
 
 from hf_trainkit._cli.main import main
 from tests.support.bots import everyday_dialogues, notes_of, save_small_base_model, write_dialogues
 from tests.support.commands import fill_disk_at, run_two_ranks
-from tests.support.fast_path import NO_DROPOUT
 from tests.support.fsdp_on_cpus import use_fsdp
 
 pytestmark = pytest.mark.slow

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, Trainer, set_seed
 
 from hf_trainkit import PaddingFreeCallback
@@ -47,6 +48,12 @@ def tiny(kind, task="causal", **changes):
     set_seed(0)
     config = AutoConfig.for_model(kind, **settings | {"pad_token_id": PAD} | changes)
     return AUTO[task].from_config(config)
+
+
+def with_lora(model, tokens=(3, 98)):
+    is_gpt2 = model.config.model_type == "gpt2"
+    options = {"fan_in_fan_out": is_gpt2, "trainable_token_indices": tokens and list(tokens)}
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options))
 
 
 def uneven_rows(task, count, seed=0):

@@ -23,6 +23,8 @@ from tests.support.trainers import training_arguments
 
 PUBLIC = [getattr(hf_trainkit, name) for name in hf_trainkit.__all__]
 CALLBACKS = [kind for kind in PUBLIC if isinstance(kind, type) and issubclass(kind, TrainerCallback)]
+# It is no observer: it draws other dropout masks and rounds otherwise. tests/fast holds its promises.
+CALLBACKS.remove(hf_trainkit.PaddingFreeCallback)
 
 
 def token_rows(count, seed):

@@ -1,0 +1,119 @@
+"""Trained weights equal the padded path's, whichever route an architecture gets."""
+
+from functools import partial
+
+import pytest
+from torch import nn
+
+from tests.support.architectures import assert_same_training, route_of, skipped, tiny
+
+CAUSAL = {
+    "FLAT": "gpt2 llama qwen2 qwen3 mistral gemma gemma3_text phi phi3 gpt_neox opt olmo2 starcoder2 cohere "
+    "granite stablelm mixtral qwen3_moe",
+    "LINEAR": "bloom mamba gpt_neo gpt_oss",
+    # These have other attention code in each version of transformers.
+    "either": "gemma2 falcon gptj llama4_text",
+}
+ENCODERS = {
+    "FLAT": "bert roberta xlm-roberta distilbert albert",
+    "LINEAR": "deberta-v2 mpnet",
+    "either": "mobilebert electra modernbert",
+}
+QUICK = ("gpt2", "llama", "bloom", "bert")
+
+
+def cases(table):
+    return [
+        pytest.param(kind, body, marks=() if kind in QUICK else pytest.mark.slow, id=kind)
+        for body, kinds in table.items()
+        for kind in kinds.split()
+    ]
+
+
+def assert_skips(trainer, body):
+    assert route_of(trainer)[0] in (("FLAT", "LINEAR") if body == "either" else (body,))
+    assert skipped(trainer)[0] > 0.2
+
+
+@pytest.mark.parametrize(("kind", "body"), cases(CAUSAL))
+def test_a_causal_model_skips_padding_and_logits(tmp_path, kind, body):
+    trainer = assert_same_training(tmp_path, partial(tiny, kind), width=44)
+    assert_skips(trainer, body)
+    assert skipped(trainer)[1] > 0.6
+
+
+@pytest.mark.parametrize("task", ["rows", "tokens"])
+@pytest.mark.parametrize(("kind", "body"), cases(ENCODERS))
+def test_an_encoder_skips_padding(tmp_path, kind, body, task):
+    assert_skips(assert_same_training(tmp_path, partial(tiny, kind, task), task, width=44), body)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [("gpt2", "causal"), ("mistral", "causal"), ("bloom", "causal"), ("bert", "rows"), ("llama", "rows")],
+)
+def test_left_padding_is_skipped(tmp_path, kind, task):
+    assert (
+        skipped(assert_same_training(tmp_path, partial(tiny, kind, task), task, side="left", width=44))[0]
+        > 0.2
+    )
+
+
+def test_a_masked_language_model_skips_logits_too(tmp_path):
+    trainer = assert_same_training(tmp_path, partial(tiny, "bert", "masked"), "masked")
+    assert route_of(trainer) == ("FLAT", "SUPERVISED")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt2", {"tie_word_embeddings": False}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False}),
+        ("gpt2", {"n_layer": 1}),
+        ("llama", {"attn_implementation": "eager"}),
+        ("llama", {"max_position_embeddings": 16, "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
+        ("llama4_text", {"no_rope_layer_interval": 2, "floor_scale": 32}),
+        ("opt", {"layerdrop": 0.5}),
+        ("lfm2", {"full_attn_idxs": [1]}),
+        ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 1.0}),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}),
+    ],
+    ids=str,
+)
+def test_settings_that_a_small_batch_does_not_show_are_exact(tmp_path, kind, changes):
+    assert skipped(assert_same_training(tmp_path, partial(tiny, kind, **changes)))[1] > 0.5
+
+
+@pytest.mark.parametrize("kind", ["convbert", "fnet"])
+def test_a_model_whose_padding_reaches_the_result_keeps_it(tmp_path, kind, caplog):
+    build = partial(tiny, kind, "rows", initializer_range=0.01)
+    assert skipped(assert_same_training(tmp_path, build, "rows", tolerance=0)) == (0, 0)
+    assert "runs the blocks on the padded batch. It cannot skip more with right padding" in caplog.text
+
+
+class Shift(nn.Module):
+    """Adds a share of the previous token, as a short convolution does. The share starts at nothing."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.share = inner, nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(self.share.weight)
+
+    def forward(self, hidden):
+        return self.inner(hidden + self.share.weight * nn.functional.pad(hidden, (0, 0, 1, -1)))
+
+
+def test_mixing_that_is_still_zero_at_the_first_step_is_found(tmp_path):
+    def build():
+        model = tiny("llama")
+        model.model.layers[0].mlp = Shift(model.model.layers[0].mlp)
+        return model
+
+    assert route_of(assert_same_training(tmp_path, build, max_steps=4))[0] == "LINEAR"
+
+
+def test_a_model_that_rebuilds_itself_for_short_rows_is_put_back(tmp_path, caplog):
+    build = partial(tiny, "big_bird", "rows", block_size=2, num_random_blocks=1)
+    trainer = assert_same_training(tmp_path, build, "rows", tolerance=0, width=44)
+    assert trainer.model.bert.attention_type == "block_sparse"
+    assert "rebuilds itself" in caplog.text

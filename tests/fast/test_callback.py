@@ -1,0 +1,285 @@
+"""PaddingFreeCallback in other people's Trainers."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+import torch
+from accelerate import Accelerator
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import PromptTuningConfig, get_peft_model
+from transformers import Trainer, TrainerCallback
+
+from hf_trainkit import PaddingFreeCallback, ThroughputCallback, TrainingHealthCallback
+from hf_trainkit._fast import attention, packing
+from tests.support.architectures import (
+    assert_same_training,
+    collate,
+    outcome,
+    route_of,
+    skipped,
+    tiny,
+    trainer_for,
+    uneven_rows,
+    with_lora,
+)
+from tests.support.processes import run_on_two_ranks
+
+llama, bert = partial(tiny, "llama"), partial(tiny, "bert", "rows")
+
+
+def messages(caplog):
+    return [record.getMessage() for record in caplog.records if record.name.startswith("hf_trainkit")]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bloom"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"gradient_accumulation_steps": 3},
+        {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}},
+        {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+    ],
+    ids=["accumulation", "checkpointing", "reentrant checkpointing"],
+)
+def test_the_usual_savings_hold(tmp_path, kind, lora, arguments):
+    trainer = assert_same_training(
+        tmp_path, lambda: with_lora(tiny(kind)) if lora else tiny(kind), **arguments
+    )
+    assert min(skipped(trainer)) > 0.1
+
+
+def test_noise_on_the_embeddings_is_the_same(tmp_path):
+    assert min(skipped(assert_same_training(tmp_path, llama, neftune_noise_alpha=5.0))) > 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["mixed", "pure"])
+def test_bf16_stays_fast_and_close(tmp_path, dtype):
+    trainer = assert_same_training(tmp_path, lambda: llama().to(dtype), tolerance=4e-3, bf16=True)
+    assert route_of(trainer) == ("FLAT", "FUSED")
+
+
+@pytest.fixture(scope="module", params=["mistral", "gpt_neo"])
+def twins(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("twins")
+    trainers = [
+        trainer_for(folder, tiny(request.param), fast=fast, learning_rate=0) for fast in (False, True)
+    ]
+    for trainer in trainers:
+        trainer.train()
+    return trainers
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.lists(st.tuples(st.booleans(), st.booleans()), min_size=20, max_size=20), min_size=1, max_size=4
+    ),
+    st.sampled_from([0, 10**12]),
+)
+def test_any_mask_and_any_labels_give_the_padded_loss_and_gradients(twins, flags, least_work):
+    mask, supervised = torch.tensor(flags).unbind(-1)
+    supervised[0, 5] = True
+    ids = torch.arange(mask.numel()).view(mask.shape) + 3
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(supervised, -100)}
+
+    def step(trainer):
+        trainer.model.zero_grad()
+        loss = trainer.training_step(trainer.model, dict(batch))
+        return loss, [weight.grad for weight in trainer.model.parameters()]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "_LEAST_WORK_PER_CALL", least_work)
+        torch.testing.assert_close(*map(step, twins), atol=2e-5, rtol=2e-4)
+
+
+def test_it_says_its_route_once_and_what_it_skipped(tmp_path, caplog):
+    rows = [{"input_ids": [5] * 9, "labels": [-100] * 5 + [5] * 4}] * 8
+    trainer_for(tmp_path, llama(), fast=True, width=16, parts={"train_dataset": rows}).train()
+    assert messages(caplog) == [
+        "PaddingFreeCallback runs the blocks on the real tokens alone, and computes logits only for "
+        "supervised tokens. A probe gave the padded path's result.",
+        "PaddingFreeCallback skipped 50% of the 128 positions in its batches, and 75% of the logits.",
+    ]
+
+
+def test_a_batch_with_nothing_to_skip_trains_bit_for_bit_as_before(tmp_path):
+    rows = [{"input_ids": [5 + label] * 9, "labels": label} for label in (0, 1) * 4]
+    parts = {"train_dataset": rows, "eval_dataset": rows}
+    assert_same_training(tmp_path, partial(bert, hidden_dropout_prob=0.2), "rows", tolerance=0, parts=parts)
+
+
+def test_other_calls_of_the_model_are_as_before_and_it_is_left_as_it_was(tmp_path):
+    class Looks(TrainerCallback):
+        def on_step_end(self, *events, model, **kwargs):
+            batch = collate(uneven_rows("causal", 3))
+            assert torch.equal(model(**batch).logits, copy.deepcopy(model)(**batch).logits)
+            shapes.append(model(**batch).logits.shape[:2] == batch["input_ids"].shape)
+
+    model, shapes = llama(), []
+    attributes = [set(vars(part)) for part in model.modules()]
+    trainer_for(tmp_path, model, fast=True, parts={"callbacks": [Looks()]}).train()
+    assert shapes == [True, True]
+    added = {
+        name
+        for part, known in zip(model.modules(), attributes, strict=True)
+        for name in vars(part).keys() - known
+    }
+    assert added <= {"_is_accelerate_prepared"}
+    torch.save(model, saved := io.BytesIO())
+    assert b"hf_trainkit" not in saved.getvalue()
+
+
+class EditsTheMask(Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        inputs["attention_mask"][:, 0] = 0
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+
+def test_a_wrapper_around_trainers_loss_stays_fast_and_its_edits_count(tmp_path):
+    assert min(skipped(assert_same_training(tmp_path, llama, cls=EditsTheMask))) > 0.1
+    trainer = trainer_for(tmp_path, llama(), fast=True)
+    inner = trainer.compute_loss
+    trainer.compute_loss = lambda *args, **kwargs: inner(*args, **kwargs)
+    trainer.train()
+    assert min(skipped(trainer)) > 0.1
+
+
+class ReadsLogits(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.loss + outputs.logits.square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+class AsksForLogits(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+        loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
+        loss = loss + outputs.logits.square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def hooked():
+    model = llama()
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output - output.mean(1, True))
+    return model
+
+
+def prompt_tuned():
+    return get_peft_model(llama(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
+def with_positions_to_keep(rows):
+    return collate(rows) | {"logits_to_keep": 0}
+
+
+SQUARES = {"compute_loss_func": lambda outputs, labels, **_: outputs.logits.square().mean()}
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "reason"),
+    [
+        (llama, {"label_smoothing_factor": 0.1}, "label smoothing reads the logits"),
+        (llama, {"cls": ReadsLogits}, "ReadsLogits's own code calls the model"),
+        (llama, {"cls": AsksForLogits}, "compute_loss hands on the logits"),
+        (llama, {"parts": SQUARES}, "compute_loss_func reads the logits"),
+        (llama, {"parts": {"data_collator": with_positions_to_keep}}, "batches hold logits_to_keep"),
+        (partial(llama, output_hidden_states=True), {}, "the model is set to return hidden states"),
+        (hooked, {}, "a hook on LlamaMLP"),
+        (prompt_tuned, {}, "the adapter depends on a token's place"),
+    ],
+)
+def test_it_steps_aside_with_a_word(tmp_path, caplog, build, options, reason):
+    assert skipped(assert_same_training(tmp_path, build, tolerance=0, **options)) == (0, 0)
+    (message,) = messages(caplog)
+    assert message.startswith(f"PaddingFreeCallback trains on the padded batch, because {reason}")
+
+
+def test_a_row_classifier_stays_fast_under_a_loss_of_the_users(tmp_path):
+    assert skipped(assert_same_training(tmp_path, bert, "rows", cls=ReadsLogits))[0] > 0.1
+
+
+def test_compute_metrics_and_predict_get_the_padded_logits(tmp_path):
+    def predictions(fast):
+        parts = {"compute_metrics": lambda output: {"sum": output.predictions.sum()}}
+        trainer = trainer_for(tmp_path, llama(), fast=fast, learning_rate=0, parts=parts)
+        trainer.train()
+        assert not fast or min(skipped(trainer)) > 0.1
+        return trainer.evaluate()["eval_sum"], trainer.predict(trainer.eval_dataset).predictions.tolist()
+
+    assert predictions(True) == predictions(False)
+
+
+def test_a_route_that_fails_later_costs_the_speed_and_not_the_run(tmp_path, monkeypatch, caplog):
+    def attend(query, *args, _attend=attention._attend, **kwargs):
+        if query.shape[2] > 39:
+            raise IndexError("too long")
+        return _attend(query, *args, **kwargs)
+
+    monkeypatch.setattr(attention, "_attend", attend)
+    assert route_of(assert_same_training(tmp_path, llama, tolerance=0)) is None
+    assert "its own route raised IndexError('too long')" in caplog.text
+
+
+def test_two_of_them_act_as_one(tmp_path):
+    plain = outcome(trainer_for(tmp_path, llama(), fast=False))
+    twice = trainer_for(tmp_path, llama(), fast=True, parts={"callbacks": [PaddingFreeCallback]})
+    torch.testing.assert_close(outcome(twice), plain, atol=2e-5, rtol=2e-4)
+
+
+def test_a_resumed_run_with_dropout_ends_as_an_unbroken_one(tmp_path):
+    def weights(**options):
+        model = tiny("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)
+        trainer_for(tmp_path, model, fast=True, max_steps=4, save_strategy="steps", save_steps=2).train(
+            **options
+        )
+        return model.state_dict()
+
+    torch.testing.assert_close(
+        weights(), weights(resume_from_checkpoint=f"{tmp_path}/checkpoint-2"), atol=0, rtol=0
+    )
+
+
+def test_the_health_check_still_sees_constant_predictions(tmp_path):
+    model, health = tiny("gpt2"), TrainingHealthCallback()
+    model.transformer.ln_f.weight.requires_grad_(False).zero_()
+    trainer = trainer_for(tmp_path, model, fast=True, max_steps=40, parts={"callbacks": [health]})
+    trainer.train()
+    assert route_of(trainer) == ("FLAT", "FUSED")
+    assert "constant-predictions" in [finding.code for finding in health.findings]
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_throughput_names_it_until_it_is_there(tmp_path, caplog, fast):
+    trainer_for(tmp_path, llama(), fast=fast, width=60, parts={"callbacks": [ThroughputCallback()]}).train()
+    assert ("To compute less padding" in caplog.text) == ("add PaddingFreeCallback()" in caplog.text) != fast
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "task"), [("llama", "causal"), ("bert", "rows")])
+def test_a_compiled_model_skips_padding_in_few_graphs(tmp_path, kind, task):
+    torch._dynamo.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    options = {"width": 60, "max_steps": 8, "per_device_train_batch_size": 8}
+    plain = outcome(trainer_for(tmp_path, tiny(kind, task), task, fast=False, **options))
+    trainer = trainer_for(
+        tmp_path, tiny(kind, task), task, fast=True, torch_compile_backend="aot_eager", **options
+    )
+    torch.testing.assert_close(outcome(trainer), plain, atol=2e-5, rtol=2e-4)
+    assert route_of(trainer)[0] == "FLAT"
+    assert skipped(trainer)[0] > 0.3
+    assert 1 <= counters["stats"]["unique_graphs"] <= 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallelism", ["ddp", "fsdp1", "fsdp2"])
+def test_two_ranks_with_different_tokens_get_the_padded_paths_weights(tmp_path, parallelism):
+    if parallelism == "fsdp2" and not hasattr(Accelerator, "is_fsdp2"):
+        pytest.skip("the oldest Accelerate has no FSDP 2")
+    code, output = run_on_two_ranks("-m", "tests.support.padding_free_ranks", tmp_path, parallelism)
+    assert code == 0, output
+    assert output.count("all is as on the padded path") == 2

@@ -1,0 +1,47 @@
+"""One of two ranks, which trains with and without PaddingFreeCallback and compares."""
+
+import sys
+from functools import partial
+
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from tests.support.architectures import assert_same_training, route_of, skipped, tiny, with_lora
+from tests.support.fsdp_on_cpus import use_fsdp
+
+
+def hook_on_rank_0(model):
+    if dist.get_rank() == 0:
+        model.model.layers[0].register_forward_hook(lambda *_: None)
+    return model
+
+
+class HooksLater(TrainerCallback):
+    def on_step_end(self, *events, model, **kwargs):
+        hook_on_rank_0(model)
+
+
+if __name__ == "__main__":
+    folder, parallelism = sys.argv[1:]
+    if parallelism != "ddp":
+        use_fsdp(int(parallelism[-1]))
+    same = partial(assert_same_training, folder, gradient_accumulation_steps=2, per_device_train_batch_size=3)
+    checkpointing = {
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": False},
+    }
+    for build, task, body, options in [
+        (partial(tiny, "llama"), "causal", "FLAT", {}),
+        (lambda: with_lora(tiny("llama"), tokens=None), "causal", "FLAT", checkpointing),
+        (partial(tiny, "bloom"), "causal", "LINEAR", checkpointing),
+        (partial(tiny, "bert", "rows"), "rows", "FLAT", {}),
+    ]:
+        trainer = same(build, task, **options)
+        assert trainer.args.world_size == 2
+        assert trainer.is_fsdp_enabled == (parallelism != "ddp")
+        assert route_of(trainer)[0] == body
+        assert skipped(trainer)[0] > 0.1
+    assert route_of(same(lambda: hook_on_rank_0(tiny("llama")))) is None
+    if parallelism != "fsdp1":  # whose wrappers hide the blocks from this callback
+        assert route_of(same(partial(tiny, "llama"), parts={"callbacks": [HooksLater()]}))[0] == "FLAT"
+    print("all is as on the padded path")
