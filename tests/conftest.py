@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 # Set before the libraries are imported, and inherited by every process that a test starts.
 os.environ.update(
@@ -27,9 +28,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
+def pytest_collection_modifyitems(items):
+    """Files go to the workers in this order, and a long one at the end would leave the other idle."""
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow[item.path])
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
     """Each Trainer.train() collects garbage, which takes 0.3 s if it has to walk every imported module."""
     gc.freeze()
+    yield
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

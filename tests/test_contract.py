@@ -71,6 +71,7 @@ def test_given_as_a_class_it_changes_nothing_and_leaves_the_model_savable(callba
     assert b"hf_trainkit" not in saved.getvalue()
 
 
+@pytest.mark.slow
 @every_callback
 def test_an_instance_trains_twice_and_then_serves_another_trainer(callback, plain, tmp_path, caplog):
     instance = callback()
@@ -80,6 +81,7 @@ def test_an_instance_trains_twice_and_then_serves_another_trainer(callback, plai
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.slow
 @every_callback
 @pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])
 def test_a_run_resumes_with_or_without_it(callback, before, after, plain, tmp_path, caplog):
@@ -107,6 +109,7 @@ def test_it_evaluates_and_predicts_without_training(callback, tmp_path, caplog):
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.slow
 @every_callback
 def test_it_leaves_a_classifier_without_a_tokenizer_or_an_eval_set_unchanged(callback, tmp_path):
     def model(*callbacks):
@@ -116,6 +119,7 @@ def test_it_leaves_a_classifier_without_a_tokenizer_or_an_eval_set_unchanged(cal
     assert same_weights(model(callback), model())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("callbacks", [CALLBACKS, CALLBACKS[::-1]], ids=["forwards", "backwards"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_all_of_them_work_together_in_any_order(callbacks, lora, tmp_path, caplog):
@@ -138,14 +142,14 @@ def observers():
 
 
 def set_ups(sources):
-    """Put each source in every place. A quick run takes one place for each."""
-    for (row, source), (column, place) in itertools.product(enumerate(sources), enumerate(stateful.PLACES)):
-        marks = () if row % len(stateful.PLACES) == column else pytest.mark.slow
+    """Put each source in every place."""
+    for source, place in itertools.product(sources, stateful.PLACES):
         yield pytest.param(
-            lambda s=sources[source], p=stateful.PLACES[place]: p(s()), id=f"{source} in {place}", marks=marks
+            lambda s=sources[source], p=stateful.PLACES[place]: p(s()), id=f"{source} in {place}"
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", list(set_ups(stateful.REWINDABLE)))
 def test_state_in_the_data_is_put_back(setup, observers, tmp_path, caplog):
     trainer, is_same = weights_with_and_without(tmp_path, setup, observers, max_steps=3, eval_steps=2)
@@ -154,6 +158,7 @@ def test_state_in_the_data_is_put_back(setup, observers, tmp_path, caplog):
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", list(set_ups(stateful.UNREWINDABLE)))
 def test_data_that_cannot_be_put_back_is_left_alone_with_a_word(setup, observers, tmp_path, caplog):
     trainer, is_same = weights_with_and_without(tmp_path, setup, observers, max_steps=3, eval_steps=2)
@@ -162,6 +167,7 @@ def test_data_that_cannot_be_put_back_is_left_alone_with_a_word(setup, observers
     assert sum("TrainMetricsCallback logs nothing" in warning for warning in warnings_in(caplog)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", stateful.OTHERS)
 def test_state_in_rows_hooks_buffers_and_the_trainer_is_put_back(name, observers, tmp_path):
     trainer, is_same = weights_with_and_without(

@@ -47,6 +47,7 @@ def test_every_folder_has_a_place_in_the_order():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == PARTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [

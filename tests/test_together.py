@@ -9,8 +9,9 @@ from tests.support.processes import ROOT
 from tests.support.trainers import same_weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [list, reversed])
-def test_all_callbacks_leave_the_fast_path_and_its_dropout_untouched(tmp_path, order):
+def test_all_callbacks_leave_padding_free_training_and_its_dropout_untouched(tmp_path, order):
     # One step on the padded path would draw other dropout masks, and so change the weights.
     callbacks = [
         kit.CombinedTensorBoardCallback(),

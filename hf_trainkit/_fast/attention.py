@@ -30,7 +30,7 @@ class RowMask:
         cls, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> torch.Tensor:
         if function is not functional.scaled_dot_product_attention:
-            raise TypeError("its attention does not go through scaled_dot_product_attention")
+            raise TypeError(f"a RowMask was given to {function.__name__}")
         return _attend(*args, **kwargs or {})
 
 

@@ -13,9 +13,13 @@ from hf_trainkit._fast.packing import Packing
 from hf_trainkit._fast.parts import Call, Parts, Swaps, standing_in
 from hf_trainkit._fast.route import Body
 from hf_trainkit._fast.tokens import Tokens
+from hf_trainkit._log import get_logger
 
 # In a probe, skipped tokens are this loud, so that even weights near zero would let them be heard.
 FILLER = 8.0
+_OWN_ATTENTION = "its attention is not a plain call of PyTorch's scaled_dot_product_attention"
+
+logger = get_logger(__name__)
 
 
 def is_close(found: torch.Tensor, expected: torch.Tensor, is_precise: bool) -> bool:
@@ -29,7 +33,7 @@ class BlockTrial:
     def __init__(
         self, parts: Parts, needed: Packing, real: Packing, tokens: Tokens, is_precise: bool
     ) -> None:
-        self._parts, self._needed, self._real = parts, needed, real._replace(filler=FILLER)
+        self._parts, self._needed, self._real = parts, needed, real
         self._tokens, self._is_precise = tokens, is_precise
         self._objections: dict[Body, str] = {}
         self._gets_tokens: dict[nn.Module, bool] = {}
@@ -73,14 +77,17 @@ class BlockTrial:
                 with standing_in({block: {"forward": forward}}):
                     objection = self._objections.get(body) or attempt(block, run, output)
             except Exception as error:
-                objection = f"its blocks cannot run that way: {error}"
+                logger.debug("%s raises on the route %s: %r", type(block).__name__, body.name, error)
+                objection = (
+                    _OWN_ATTENTION if "RowMask" in str(error) else "its blocks need the batch's own shape"
+                )
             if objection:
                 self._objections[body] = objection
         return output
 
     def _try_flat(self, block: nn.Module, run: Call, expected: Any) -> str | None:
         if not isinstance(expected, torch.Tensor) and any(map(torch.is_tensor, expected[1:])):
-            return "its attention is not scaled_dot_product_attention, or its blocks hand on more"
+            return _OWN_ATTENTION  # which is what returns its weights
         needed, forward = (
             self._tokens.needed,
             FlatBlock(block, FlatArguments(self._needed), True, True).forward,

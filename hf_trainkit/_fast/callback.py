@@ -15,7 +15,7 @@ from hf_trainkit._data.untouched import untouched_model
 from hf_trainkit._fast.obstacles import batch_obstacle, model_obstacle, run_obstacle
 from hf_trainkit._fast.parts import Call, Parts, unwrapped
 from hf_trainkit._fast.probe import Probe, ProbeFailed
-from hf_trainkit._fast.route import Body, Head, Route
+from hf_trainkit._fast.route import Body, Head, Route, is_accelerator
 from hf_trainkit._fast.tokens import Padding, Task
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.losses import is_in_step, outputs_reader
@@ -172,4 +172,6 @@ def _tell_route(run: _Run, route: Route, padding: Padding) -> None:
     why = "A probe gave the padded path's result."
     if body is not Body.FLAT:
         why = f"It cannot skip more with {padding.value}, because {reason}."
+    if body is not Body.WHOLE and is_accelerator(route.device):
+        why += " A batch stays padded if too little of it is padding to repay the packing."
     run.say(f"PaddingFreeCallback {body.value}{logits}. {why}", level=logging.INFO)

@@ -1,5 +1,6 @@
 """Where the needed tokens of a padded batch go in one flat run, and in the rows that attention sees."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -56,24 +57,26 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def plan_packing(needed: torch.Tensor, hidden_size: int, device: torch.device, few_shapes: bool) -> Packing:
-    """`needed` is on the CPU, so nothing here waits for the device."""
+def plan_packing(
+    needed: torch.Tensor, hidden_size: int, device: torch.device, round_up: Callable[[int], int] | None
+) -> Packing:
+    """`needed` is on the CPU, so nothing here waits for the device. With `round_up`, shapes are few."""
     shape = (len(needed), needed.shape[1])
     lengths = needed.sum(1)
     # Each row's needed columns in order, and then the others.
     columns = (~needed).argsort(dim=1, stable=True)
     distinct, longest = lengths[lengths > 0].unique().tolist(), int(lengths.max())
     work = len(needed) * longest**2 * hidden_size
-    if not few_shapes and (len(distinct) == 1 or work >= _LEAST_WORK_PER_CALL * len(distinct)):
+    if not round_up and (len(distinct) == 1 or work >= _LEAST_WORK_PER_CALL * len(distinct)):
         groups = [((lengths == length).nonzero()[:, 0], length) for length in distinct]
         grids = tuple(Grid(rows, columns[rows, :length], None) for rows, length in groups)
         places = torch.cat([(grid.rows[:, None] * shape[1] + grid.columns).flatten() for grid in grids])
         return Packing(shape, places, grids, None)
 
     width, count = longest, int(lengths.sum())
-    if few_shapes:
+    if round_up:
         width += -longest % (_SHORT_ROW_STEP if longest <= _LONG_ROW_STEP else _LONG_ROW_STEP)
-        count = min(bucket(count), len(needed) * min(width, shape[1]))
+        count = min(round_up(count), len(needed) * min(width, shape[1]))
     is_token = torch.arange(width) < lengths[:, None]
     # Skipped tokens fill the run up to its bucket. Attention hides them, and nothing reads their results.
     places, slots = ((~flags).flatten().argsort(stable=True)[:count] for flags in (needed, is_token))

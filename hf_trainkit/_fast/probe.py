@@ -1,7 +1,6 @@
 """Finding the fastest route that gives a model's padded result, by trying each on a few tokens."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,13 +9,15 @@ from transformers import Trainer
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_trainkit._fast.block_trial import FILLER, BlockTrial, is_close
-from hf_trainkit._fast.packing import plan_packing
-from hf_trainkit._fast.parts import Call, is_plain, standing_in
-from hf_trainkit._fast.route import Body, Head, Route, wants_few_shapes
+from hf_trainkit._fast.parts import Call, is_plain
+from hf_trainkit._fast.route import Body, Head, Pass, Route
 from hf_trainkit._fast.tokens import Padding, Task
+from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.ranks import gather_between_cpus
 from hf_trainkit._trainer.side_pass import side_pass
+
+logger = get_logger(__name__)
 
 T = TypeVar("T")
 # Sizes that no part of a model is likely to have, so that a shape tells what a tensor is.
@@ -45,14 +46,12 @@ class Probe:
     def _choose_body(self, padding: Padding) -> None:
         route, inputs = self._route, self._inputs(padding)
         tokens = route.tokens(inputs)
-        plan = partial(plan_packing, hidden_size=0, device=route.device, few_shapes=wants_few_shapes(route))
-        trial = BlockTrial(route.parts, plan(tokens.needed), plan(tokens.real), tokens, self._is_precise)
-
-        def padded_with_trials(forward: Call) -> Any:
-            with standing_in(trial.swaps()):
-                return forward(**inputs)
-
-        expected = self._padded(padded_with_trials)
+        expected = self._padded(inputs)
+        needed, real = (route.packing(kept, FILLER) for kept in (tokens.needed, tokens.real))
+        trial = BlockTrial(route.parts, needed, real, tokens, self._is_precise)
+        # A model that collects what its blocks give now gets too much, and may raise after the last one.
+        if isinstance(error := self._attempt(Pass(inputs, trial.swaps(), 0, 0, padding).run), Exception):
+            logger.debug("The pass that tried each block ended with %r.", error)
         has_extras = not set(expected) <= {"loss", "logits"}
         route.keeps_outputs = route.task is Task.ROWS and not has_extras
         route.linears = trial.linears()
@@ -77,7 +76,7 @@ class Probe:
         if route.task is Task.ROWS or head is None or is_liger:
             return
         inputs = self._inputs(Padding.RIGHT)
-        expected = self._padded(lambda forward: forward(**inputs))
+        expected = self._padded(inputs)
         can_fuse = (
             route.task is Task.NEXT_TOKEN
             and is_plain(head, nn.Linear)
@@ -107,8 +106,8 @@ class Probe:
         outcome = self._attempt(compare)
         return self._agree(f"it raises {outcome!r}" if isinstance(outcome, Exception) else outcome)
 
-    def _padded(self, work: Callable[[Call], Any]) -> Any:
-        output, problem = self._attempt(work), None
+    def _padded(self, inputs: dict[str, Any]) -> Any:
+        output, problem = self._attempt(lambda forward: forward(**inputs)), None
         if isinstance(output, Exception):
             problem = f"a small batch raises {output!r}"
         elif not isinstance(output, Mapping) or not isinstance(output.get("logits"), torch.Tensor):

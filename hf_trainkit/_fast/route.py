@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_trainkit._fast import cpu_kernels
 from hf_trainkit._fast.blocks import flat_blocks, flat_linears, last_feed_forward
 from hf_trainkit._fast.head import FusedHead, SupervisedHead
-from hf_trainkit._fast.packing import plan_packing
+from hf_trainkit._fast.packing import Packing, bucket, plan_packing
 from hf_trainkit._fast.parts import Call, Parts, Swaps, is_plain, standing_in, through_checkpoints
 from hf_trainkit._fast.tokens import Padding, Task, Tokens, find_tokens
 from hf_trainkit._trainer.host_copies import on_host
@@ -88,17 +88,16 @@ class Route:
     def prepare(
         self, given: Mapping[str, Any], tokens: Tokens, body: Body, head: Head, probe_filler: float = 0.0
     ) -> Pass:
-        inputs, parts, few_shapes = dict(given), self.parts, wants_few_shapes(self)
+        inputs, parts, few_shapes = dict(given), self.parts, self.wants_few_shapes
         swaps = self._kernels(head)
         positions = logits = tokens.real.numel()
         if body is not Body.WHOLE:
-            kept = tokens.needed if body is Body.FLAT else tokens.real
-            packing = plan_packing(kept, parts.hidden_size, self.device, few_shapes)
-            packing, positions = packing._replace(filler=probe_filler), len(packing.places)
+            packing = self.packing(tokens.needed if body is Body.FLAT else tokens.real, probe_filler)
+            positions = len(packing.places)
             if body is Body.LINEAR:
                 swaps |= flat_linears(self.linears, packing, swaps)
             else:
-                inputs = self.for_flat_blocks(inputs, tokens)
+                inputs = self._for_flat_blocks(inputs, tokens)
                 swaps |= flat_blocks(parts.blocks, packing)
                 if self.task is Task.NEXT_TOKEN and not few_shapes:
                     swaps |= last_feed_forward(parts.blocks, packing, tokens.predicting)
@@ -114,7 +113,20 @@ class Route:
         swaps = swaps if self.is_compiled else through_checkpoints(swaps, parts)
         return Pass(inputs, swaps, positions, logits, tokens.padding)
 
-    def for_flat_blocks(self, inputs: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
+    def packing(self, kept: torch.Tensor, probe_filler: float) -> Packing:
+        # A bucket would hold all of a probe's few tokens, so that it skipped nothing.
+        round_up = (lambda count: count + 1) if probe_filler else bucket
+        packing = plan_packing(
+            kept, self.parts.hidden_size, self.device, round_up if self.wants_few_shapes else None
+        )
+        return packing._replace(filler=probe_filler)
+
+    @property
+    def wants_few_shapes(self) -> bool:
+        """An accelerator plans attention anew for each shape, and a compiler may compile anew."""
+        return self.is_compiled or is_accelerator(self.device)
+
+    def _for_flat_blocks(self, inputs: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
         if self.task is Task.NEXT_TOKEN and tokens.padding is Padding.RIGHT:
             # No token sees the padding after it. Without any, the model leaves attention its fastest kernel.
             inputs = inputs | {"attention_mask": torch.ones_like(inputs["attention_mask"])}
@@ -155,8 +167,3 @@ class Route:
 
 def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
-
-
-def wants_few_shapes(route: Route) -> bool:
-    """An accelerator plans attention anew for each shape, and a compiler may compile anew."""
-    return route.is_compiled or is_accelerator(route.device)

@@ -40,6 +40,7 @@ def test_cache_key_follows_the_content(export):
     assert keys[0] == keys[1] != keys[2]
 
 
+@pytest.mark.slow
 def test_every_process_reads_the_same_without_torch(tmp_path):
     for name in "bdac":
         save(tmp_path / f"{name}.zip", zipped(chats.slack([*SMALL_TALK, (START, name, name)])))

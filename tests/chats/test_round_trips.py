@@ -62,6 +62,7 @@ TIMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TIMED)
 @settings(max_examples=20)
 @given(conversation=conversations())
@@ -126,6 +127,7 @@ UNTIMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNTIMED)
 @settings(max_examples=20)
 @given(data=st.data())

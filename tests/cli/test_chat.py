@@ -42,6 +42,7 @@ def puppet_bot(monkeypatch):
     return bot, script
 
 
+@pytest.mark.slow
 def test_piped_lines_get_a_line_each_and_reset_starts_again(folder, monkeypatch, capsys):
     typed = b"\xef\xbb\xbfHi\r\n\r\nCaf\xe9?\n/reset\rHi"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), encoding="ascii", newline="\n"))

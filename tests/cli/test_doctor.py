@@ -66,6 +66,7 @@ def test_bad_file_exits_2_with_one_line(tmp_path, capsys, name, content, message
     assert message in line
 
 
+@pytest.mark.slow
 def test_doctor_and_plot_load_neither_torch_nor_transformers(tmp_path):
     write_run(tmp_path, training_logs(falling()))
     script = (

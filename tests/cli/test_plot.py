@@ -4,6 +4,7 @@ from hf_trainkit._cli.main import main
 from tests.support.histories import falling, training_logs, write_run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start"), [("a.png", b"\x89PNG"), ("new/b.PDF", b"%PDF"), ("c.svg", b"<?xml")]
 )

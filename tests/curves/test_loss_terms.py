@@ -29,6 +29,7 @@ def assert_terms_add_up(history, prefixes=("", "eval_")):
             assert entry["three"] == pytest.approx(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [TwoTerms, CountsItems])
 def test_terms_are_averaged_as_the_loss_is_reach_every_logger_and_change_nothing(tmp_path, kind):
     model = kind()

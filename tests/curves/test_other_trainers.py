@@ -46,6 +46,7 @@ def test_seq2seq_trainer_draws_generated_metrics_for_both_splits(tmp_path, caplo
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.slow
 def test_sft_trainers_own_metrics_go_to_the_set_that_they_were_measured_on(tmp_path, caplog):
     try:
         from trl import SFTConfig, SFTTrainer

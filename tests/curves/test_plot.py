@@ -94,6 +94,7 @@ def test_long_history_is_thinned_but_keeps_its_spike(tmp_path):
     assert max(line.get_ydata()) == 9.0
 
 
+@pytest.mark.slow
 def test_odd_names_and_values_are_drawn(tmp_path):
     scores = eval_logs(**{"$\\cost$": [1, 2], "report": ["text", [{"a": 1}]], "_private": [None, 1]})
     figure = plot_curves([write_run(tmp_path / name, scores) for name in ("_a", "$b^$")])

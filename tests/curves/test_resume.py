@@ -15,6 +15,8 @@ from tests.support.curves_run import curves_trainer
 from tests.support.processes import run_python
 from tests.support.trainers import classifier_trainer, same_weights
 
+pytestmark = pytest.mark.slow
+
 KEYS = {"train": "loss", "eval": "eval_loss", "train_sample": "train_sample_loss"}
 
 

@@ -153,6 +153,7 @@ def test_a_wrong_argument_is_named(arguments):
         CombinedTensorBoardCallback(**arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [({"eval_steps": 3, "max_steps": 9}, [3, 6, 9]), ({"eval_strategy": "epoch", "max_steps": 32}, [16, 32])],
@@ -251,6 +252,7 @@ def test_a_nan_that_trainer_logs_as_zero_is_drawn_as_nan(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -286,6 +288,7 @@ class TakesAnyKeyword(torch.nn.Module):
         return {"loss": torch.nn.functional.cross_entropy(logits, batch["labels"]), "logits": logits}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [[], [TrainingHealthCallback]], ids=["alone", "with the health check"])
 @pytest.mark.parametrize(
     ("arguments", "words"),

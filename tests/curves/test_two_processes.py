@@ -9,6 +9,8 @@ from tests.support.curves import LOSS, runs_under, steps, tensorboard, wandb_run
 from tests.support.curves_run import curves_trainer
 from tests.support.processes import free_port, run_on_two_ranks, run_python
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ["-m", "tests.support.curves_run"]
 KEYS = {"train": "loss", "eval": "eval_loss", "train_sample": "train_sample_loss"}
 

@@ -78,6 +78,7 @@ def as_if_online(monkeypatch):
     monkeypatch.setattr("hf_trainkit._curves.wandb.is_offline", lambda: False)
 
 
+@pytest.mark.slow
 def test_an_offline_resume_is_a_whole_run_under_a_new_id(tmp_path, finished_runs):
     saving = {"save_strategy": "steps", "save_steps": 4}
     classifier_trainer(tmp_path, [CombinedWandbCallback], max_steps=4, **saving).train()
@@ -110,6 +111,7 @@ def test_the_recommended_callbacks_draw_there_only_when_the_run_reports_there(
     assert not [warning for warning in warnings_in(caplog) if "W&B" in warning]
 
 
+@pytest.mark.slow
 def test_a_resume_continues_its_run_and_a_fresh_start_does_not(tmp_path, finished_runs, as_if_online):
     def make(*callbacks):
         return classifier_trainer(
@@ -128,6 +130,7 @@ def test_a_resume_continues_its_run_and_a_fresh_start_does_not(tmp_path, finishe
     assert continued.panels("loss")[-1]["train"] == logged(trainer.state.log_history, "loss")
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_be_continued_is_replaced(
     tmp_path, finished_runs, as_if_online, monkeypatch, caplog
 ):
@@ -146,6 +149,7 @@ def test_a_run_that_cannot_be_continued_is_replaced(
     assert "that run was deleted" in "".join(warnings_in(caplog))
 
 
+@pytest.mark.slow
 def test_each_search_trial_gets_its_own_run(tmp_path, finished_runs):
     parts = {"model_init": lambda: tiny_classifier()}
     classifier_trainer(tmp_path, [CombinedWandbCallback], trainer=parts, max_steps=4).hyperparameter_search(
@@ -158,6 +162,7 @@ def test_each_search_trial_gets_its_own_run(tmp_path, finished_runs):
     assert [steps(run.values("train/loss")) for run in runs] == [[2, 4]] * 2
 
 
+@pytest.mark.slow
 def test_a_long_run_is_redrawn_a_bounded_number_of_times(tmp_path, finished_runs):
     trainer = classifier_trainer(
         tmp_path, [CombinedWandbCallback], max_steps=60, logging_steps=1, eval_strategy="no"
@@ -177,6 +182,7 @@ def test_a_run_finished_mid_training_is_one_warning(tmp_path, finished_runs, cap
     assert trainer.state.global_step == 8
 
 
+@pytest.mark.slow
 def test_panels_keep_spikes_within_their_limits(tmp_path, finished_runs, caplog):
     class LongPast(TrainerCallback):
         def on_train_begin(self, args, state, control, **kwargs):

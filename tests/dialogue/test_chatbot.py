@@ -19,6 +19,7 @@ def test_reply_ends_before_anyone_else_speaks(end):
     assert bot.reply("Hi") == "Hello there"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wish", ["<EOL>", "\n", " <EOL>", "\n\n\n<|user|>", "\x00"])
 @pytest.mark.parametrize("max_new_tokens", [1, 6])
 def test_reply_is_never_empty(wish, max_new_tokens):

@@ -55,7 +55,8 @@ def test_the_model_still_gives_logits_and_copies_pickles_and_saves(tmp_path):
     batch = pickle.loads(pickle.dumps(DialogueCollator(TOKENIZER, model)))(uneven_rows("causal", 2))
     assert batch.keys() == {"input_ids", "attention_mask", "labels"}
     model.save_pretrained(tmp_path)
-    assert b"hf_trainkit" not in (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert b"hf_trainkit" not in pickled
     logits = model(**batch).logits
     for other in (copy.deepcopy(model), pickle.loads(pickled), GPT2LMHeadModel.from_pretrained(tmp_path)):
         torch.testing.assert_close(other(**batch).logits, logits)

@@ -41,6 +41,7 @@ def tokenizer():
     return set_up()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @given(messages=any_order)
 def test_ids_and_labels_equal_the_saved_templates_and_text_makes_no_boundary(live_and_saved, kind, messages):
@@ -55,6 +56,7 @@ def test_ids_and_labels_equal_the_saved_templates_and_text_makes_no_boundary(liv
     assert live.convert_ids_to_tokens(special) == ["<s>"] * (kind != "byte_level") + markers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OWN_TEMPLATES)
 @given(messages=exchanges)
 def test_an_own_template_gives_its_ids_and_teaches_just_the_replies(live_and_saved, kind, messages):

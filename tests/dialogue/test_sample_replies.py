@@ -35,6 +35,7 @@ def replies_in(folder):
     return [entry for run in files for entry in written(run).get("sample_replies", [])]
 
 
+@pytest.mark.slow
 def test_each_evaluation_shows_replies_and_training_is_unchanged(tmp_path):
     plain = bot_trainer(tmp_path / "plain", [])
     plain.train()
@@ -101,6 +102,7 @@ def test_bad_prompts_are_refused_at_once(prompts):
         SampleRepliesCallback(prompts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [[], [CombinedTensorBoardCallback], [TensorBoardCallback]])
 def test_no_file_that_push_to_hub_uploads_holds_the_chat(tmp_path, others):
     bot_trainer(tmp_path, [*others, SampleRepliesCallback], " My secret<EOL>").train()

@@ -217,6 +217,7 @@ def test_ignored_speakers_and_a_template_that_never_stops_warn_on_the_main_proce
     assert sum("chat_template = None" in message for message in caplog.messages) == warnings
 
 
+@pytest.mark.slow
 def test_a_trained_bot_replies_and_stops_in_a_plain_pipeline(tmp_path):
     tokenizer = base_tokenizer()
     # As in GPT-2's config, with a limit that this prompt is already past.
@@ -239,6 +240,7 @@ def test_a_trained_bot_replies_and_stops_in_a_plain_pipeline(tmp_path):
     assert answer[0]["generated_text"][-1] == {"role": "assistant", "content": " Hello, I am a bot."}
 
 
+@pytest.mark.slow
 def test_on_distilgpt2_eol_costs_under_two_nats_before_training():
     name = "distilbert/distilgpt2"
     model, tokenizer = pretrained(AutoModelForCausalLM, name), pretrained(AutoTokenizer, name)

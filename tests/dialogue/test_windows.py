@@ -39,6 +39,7 @@ def check_windows(tokenizer, messages, max_length, train_on):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @given(messages=any_order, max_length=st.integers(4, 90), train_on=sides)
 def test_every_supervised_token_is_supervised_once_in_rows_that_fit(kind, messages, max_length, train_on):
@@ -47,6 +48,7 @@ def test_every_supervised_token_is_supervised_once_in_rows_that_fit(kind, messag
         assert tokenizer.decode(row["input_ids"]).removeprefix("<s>").startswith("<|")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OWN_TEMPLATES)
 @given(messages=exchanges, max_length=st.integers(4, 150), train_on=sides)
 def test_with_an_own_template_too(kind, messages, max_length, train_on):

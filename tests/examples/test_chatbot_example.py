@@ -1,8 +1,11 @@
+import pytest
+
 from hf_trainkit import Chatbot
 from tests.support.bots import everyday_dialogues, save_base_model, write_dialogues
 from tests.support.processes import ROOT, free_port, run_python
 
 
+@pytest.mark.slow
 def test_example_trains_a_bot_on_two_processes(tmp_path):
     data = write_dialogues(tmp_path / "chats.jsonl", everyday_dialogues(10))
     flags = ["--model", save_base_model(tmp_path / "base", n_positions=32), "--num_train_epochs", 1]

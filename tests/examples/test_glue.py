@@ -99,6 +99,7 @@ def results(folder):
     return json.loads((folder / "eval_results.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", LAYOUTS)
 def test_every_task_trains_evaluates_each_epoch_and_draws(glue, flags, tmp_path, task):
     glue.main(flags(task, num_train_epochs=2))
@@ -173,6 +174,7 @@ def test_a_diverged_run_fails_and_saves_no_model(glue, flags, tmp_path):
     assert not list(tmp_path.rglob("model.safetensors"))
 
 
+@pytest.mark.slow
 def test_it_runs_unchanged_on_two_processes(flags, tmp_path):
     arguments = flags("mnli", num_train_epochs=1, per_device_train_batch_size=1)
     code, output = run_on_two_ranks(EXAMPLES / "glue.py", *arguments)

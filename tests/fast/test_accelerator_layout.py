@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import masking_utils
 
 from hf_trainkit import PaddingFreeCallback
 from hf_trainkit._fast import cpu_kernels, head, route
@@ -64,7 +65,9 @@ def test_an_epoch_of_dialogues_has_few_shapes_and_little_filling():
     rng, shapes, real, computed = random.Random(0), set(), 0, 0
     for _ in range(125):
         lengths = torch.tensor([min(round(rng.lognormvariate(5.5, 0.4)), 512) for _ in range(32)])
-        packing = plan_packing(torch.arange(lengths.max()) < lengths[:, None], 768, torch.device("cpu"), True)
+        packing = plan_packing(
+            torch.arange(lengths.max()) < lengths[:, None], 768, torch.device("cpu"), bucket
+        )
         shapes.add((len(packing.places), packing.grids[0].columns.shape))
         real, computed = real + lengths.sum(), computed + len(packing.places)
     assert len({grid for _, grid in shapes}) <= 2
@@ -118,7 +121,8 @@ def test_a_step_reads_nothing_back_from_the_device(tmp_path, monkeypatch, kind, 
     assert batch["input_ids"].is_meta
     # transformers itself asks once whether the mask is all ones, as it does on the padded path.
     asked = []
-    monkeypatch.setattr(torch.Tensor, "all", lambda mask: asked.append(mask) or task == "causal")
+    for owner, name in ((torch.Tensor, "all"), (masking_utils, "fast_all")):
+        monkeypatch.setattr(owner, name, lambda mask: asked.append(mask) or task == "causal", raising=False)
     fast = found.plan(batch)
     fast.run(trainer.model).loss.backward()
     assert fast.positions < batch["input_ids"].numel()

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 from torch import nn
 
-from tests.support.architectures import assert_same_training, route_of, skipped, tiny
+from hf_trainkit._fast.route import Route
+from tests.support.architectures import assert_same_training, route_of, skipped, tiny, uneven_rows
 
 CAUSAL = {
     "FLAT": "gpt2 llama qwen2 qwen3 mistral gemma gemma3_text phi phi3 gpt_neox opt olmo2 starcoder2 cohere "
@@ -57,6 +58,16 @@ def test_left_padding_is_skipped(tmp_path, kind, task):
         skipped(assert_same_training(tmp_path, partial(tiny, kind, task), task, side="left", width=44))[0]
         > 0.2
     )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "bloom"])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_first_token_that_left_padding_predicts_is_exact(tmp_path, monkeypatch, kind, as_on_a_gpu):
+    """DataCollatorForLanguageModeling makes such batches."""
+    monkeypatch.setattr(Route, "wants_few_shapes", as_on_a_gpu)
+    rows = [row | {"labels": row["input_ids"]} for row in uneven_rows("causal", 8)]
+    options = {"side": "left", "width": 60, "parts": {"train_dataset": rows}}
+    assert skipped(assert_same_training(tmp_path, partial(tiny, kind), **options))[1] > 0.4
 
 
 def test_a_masked_language_model_skips_logits_too(tmp_path):

@@ -4,7 +4,6 @@ from functools import cache, partial
 import pytest
 import torch
 import transformers
-from tests.support.fast_path import NO_DROPOUT
 
 from hf_trainkit._cli.main import main
 from tests.support.bots import everyday_dialogues, notes_of, save_small_base_model, write_dialogues
@@ -13,6 +12,7 @@ from tests.support.fsdp_on_cpus import use_fsdp
 
 pytestmark = pytest.mark.slow
 IS_VERSION_4 = transformers.__version__.startswith("4.")
+NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 needs_fsdp_2 = pytest.mark.skipif(IS_VERSION_4, reason="the oldest Accelerate has no FSDP 2")
 
 

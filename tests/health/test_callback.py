@@ -38,6 +38,7 @@ from tests.support.trainers import classification_rows, same_weights, tiny_class
 SAVING = {"save_strategy": "steps", "save_steps": 10}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -114,6 +115,7 @@ def test_resume_keeps_findings_and_does_not_tell_them_again(tmp_path, caplog):
     assert "1 finding: softmax-twice (step 1)" in caplog.text
 
 
+@pytest.mark.slow
 def test_rules_carry_on_from_a_checkpoint_made_without_the_callback(tmp_path):
     unbroken, _ = watched(partial(memorising, **SAVING), tmp_path / "unbroken")
     memorising(tmp_path, [], **SAVING).train()
@@ -180,6 +182,7 @@ def test_stall_shows_where_the_process_waits_and_can_stop_the_run(tmp_path):
         assert b"site-packages" not in file.read_bytes()
 
 
+@pytest.mark.slow
 def test_steady_slowness_is_no_stall(tmp_path):
     def slow(model):
         model.register_forward_pre_hook(lambda *_: time.sleep(0.3))
@@ -225,6 +228,7 @@ def test_ordinary_step_reads_nothing_from_the_device(tmp_path):
     assert operations_per_step([TrainingHealthCallback()]) == operations_per_step([]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("twist", "found"), [(None, []), ("softmax", ["softmax-twice"]), ("probabilities", [])]
 )

@@ -17,6 +17,7 @@ def _no_probe_steps_aside(caplog):
     assert [record.exc_info for record in caplog.get_records("call") if record.exc_info] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_planted_fault_gets_its_code(name, tmp_path, caplog):
     code, scenario = FAULTS[name]
@@ -27,6 +28,7 @@ def test_planted_fault_gets_its_code(name, tmp_path, caplog):
     assert (callback.stopped_by is not None) == (code == "non-finite")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_run_gets_no_finding(name, tmp_path):
     callback, trainer = watched(HEALTHY[name], tmp_path)
@@ -38,6 +40,7 @@ def test_every_code_is_planted():
     assert {code for code, _ in (FAULTS | SET_UP | IN_TRAINING).values()} == set(CODES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

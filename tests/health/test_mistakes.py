@@ -33,6 +33,7 @@ def before_during_and_after(scenario, folder):
     return codes(before), codes(callback.findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SET_UP)
 def test_a_mistake_in_the_set_up_is_named_before_and_in_training(name, tmp_path, caplog):
     code, scenario = SET_UP[name]
@@ -40,6 +41,7 @@ def test_a_mistake_in_the_set_up_is_named_before_and_in_training(name, tmp_path,
     assert len(warnings_in(caplog)) == 2  # the finding and the summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SET_UP_TWINS)
 def test_a_harmless_set_up_gets_no_finding(name, tmp_path, caplog):
     assert before_during_and_after(SET_UP_TWINS[name], tmp_path) == ([], [])

@@ -155,6 +155,7 @@ def test_weights_that_start_infinite_are_masks(tmp_path):
     assert callback.findings == []
 
 
+@pytest.mark.slow
 def test_nan_on_one_rank_ends_both_and_is_told_once(tmp_path):
     code, output = run_on_two_ranks("-m", "tests.support.health_ranks", tmp_path, timeout=200)
     assert code == 0, output

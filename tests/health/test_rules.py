@@ -152,6 +152,7 @@ def test_noise_alone_is_no_finding(tmp_path):
         assert diagnose(write_run(tmp_path, train, scores)) == [], seed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scatter", [0.15, 0.5, 1.0])
 def test_a_long_run_with_small_batches_has_no_spike(tmp_path, scatter):
     rng = random.Random(0)
@@ -209,6 +210,7 @@ keys = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(st.dictionaries(keys, values, min_size=4), min_size=12, max_size=30))
 def test_any_values_are_judged_without_an_error(tmp_path, entries):
     write_run(tmp_path, [entry | {"step": step // 2 * 40} for step, entry in enumerate(entries)])

@@ -113,6 +113,7 @@ def test_every_eval_set_is_named(tmp_path):
         guarded_trainer(tmp_path, arrow_rows(), eval_dataset=sets).train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [list, ByIndex, lambda items: torch.utils.data.Subset(items, range(16))])
 def test_lists_and_torch_datasets_are_scanned(tmp_path, kind):
     with pytest.raises(SequenceLengthError, match=r"1 of 16 training rows .*40 tokens, row 13"):
@@ -146,6 +147,7 @@ UNSCANNABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", UNSCANNABLE)
 def test_what_cannot_be_scanned_is_stopped_or_cut_batch_by_batch(tmp_path, caplog, case):
     data, parts, args = UNSCANNABLE[case]()
@@ -172,6 +174,7 @@ def test_new_data_is_checked_without_training(tmp_path, method, split):
     assert call(arrow_rows())
 
 
+@pytest.mark.slow
 def test_a_transform_or_collator_that_shortens_raises_no_false_alarm(tmp_path):
     def crop(examples):
         return DataCollatorWithPadding(word_tokenizer())(
@@ -225,6 +228,7 @@ def lm_trainer(tmp_path, data, guard="raise", *, collator=DataCollatorForSeq2Seq
     return guarded_trainer(tmp_path, data, guard, args={"max_steps": 2}, **parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [list, Stream])
 def test_past_a_soft_limit_it_warns_once_and_max_length_makes_it_hard(tmp_path, caplog, kind):
     data = kind([{"input_ids": tokens(40), "labels": tokens(40)}] * 8)
@@ -248,6 +252,7 @@ def test_seq2seq_labels_are_held_to_the_decoders_limit(tmp_path):
         lm_trainer(tmp_path, data, model=tiny_bart()).train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Dataset.from_list, list, Stream])
 @pytest.mark.parametrize("mode", ["raise", "truncate"])
 @pytest.mark.parametrize(
@@ -297,6 +302,7 @@ def test_rows_with_nothing_to_learn_are_a_warning(tmp_path, caplog):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pad_token", "ending", "masks_by_id", "warns"),
     [
@@ -335,6 +341,7 @@ class Noisy(torch.utils.data.Dataset):
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["raise", "truncate"])
 def test_weights_are_bit_for_bit_those_of_an_unguarded_run(tmp_path, mode):
     def trained(guard):
@@ -349,6 +356,7 @@ def test_weights_are_bit_for_bit_those_of_an_unguarded_run(tmp_path, mode):
     assert same_weights(trained(mode), trained(None))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_still_truncates(tmp_path):
     data, args = arrow_rows(long=dict.fromkeys(range(16), 40)), {"save_strategy": "steps", "save_steps": 2}
     whole = guarded_trainer(tmp_path, data, "truncate", args=args)
@@ -369,6 +377,7 @@ def test_the_model_that_model_init_makes_sets_the_limit(tmp_path):
         trainer.train()
 
 
+@pytest.mark.slow
 def test_the_model_still_saves_pickles_and_compiles(tmp_path):
     args = {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 1}
     trainer = guarded_trainer(tmp_path, arrow_rows(4, long={0: 40}), "truncate", args=args)
@@ -378,6 +387,7 @@ def test_the_model_still_saves_pickles_and_compiles(tmp_path):
     assert same_weights(pickle.loads(pickle.dumps(trainer.model)), trainer.model)
 
 
+@pytest.mark.slow
 def test_the_guard_its_loaders_and_its_trainer_can_be_copied(tmp_path):
     GradientState._reset_state()  # it holds weak references to earlier tests' loaders
     guard = SequenceLengthGuardCallback("truncate")
@@ -439,6 +449,7 @@ def test_bad_options_are_echoed(options):
         SequenceLengthGuardCallback(**options)
 
 
+@pytest.mark.slow
 def test_the_dialogue_collators_batches_pass_and_its_rows_are_cut(tmp_path):
     def trainer(guard, length):
         data = [
@@ -451,6 +462,7 @@ def test_the_dialogue_collators_batches_pass_and_its_rows_are_cut(tmp_path):
         trainer("raise", 40).train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Dataset.from_list, Stream])
 def test_token_types_beyond_the_table_are_an_error(tmp_path, kind):
     data = [row | {"token_type_ids": [0] * 7 + [index == 2]} for index, row in enumerate(rows(4))]

@@ -57,6 +57,7 @@ def assert_true_to_forward_passes(model):
         assert runs(model, side, limit.tokens + 1 if limit.hard else 144) != limit.hard, limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", MEASURED, ids=lambda row: row["model_type"])
 def test_agrees_with_every_measured_architecture_on_the_meta_device(row):
     if row["model_type"] not in CONFIG_MAPPING:

@@ -51,6 +51,7 @@ def published_tokenizer(name):
         pytest.skip(f"{name} cannot be downloaded")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["google/bert_uncased_L-2_H-128_A-2", "FacebookAI/roberta-base", "google-t5/t5-small"]
 )
@@ -158,6 +159,7 @@ def pairs(tokenizer, **options):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "args",
     [{}, {"gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1}, {"dataloader_num_workers": 1}],
@@ -186,6 +188,7 @@ def test_the_users_rows_and_collator_are_left_as_they_were(tmp_path):
     assert trainer.get_eval_dataloader(Dataset.from_list(data)).collate_fn.__wrapped__ is collator
 
 
+@pytest.mark.slow
 def test_seq2seq_losses_and_generations_equal_those_of_data_cut_beforehand(tmp_path):
     tokenizer = word_tokenizer(model_input_names=["input_ids", "attention_mask"])
     args = {"cls": Seq2SeqTrainingArguments, "predict_with_generate": True, "generation_max_length": 5}
@@ -212,6 +215,7 @@ def test_bart_classification_keeps_the_end_token_that_it_needs(tmp_path):
     assert guarded_trainer(tmp_path, rows(4, long={1: 40}), "truncate", **parts).train().global_step == 1
 
 
+@pytest.mark.slow
 def test_a_peft_prompt_leaves_less_room(tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
@@ -225,6 +229,7 @@ def test_a_peft_prompt_leaves_less_room(tmp_path):
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", [False, True])
 def test_works_in_trls_sft_trainer(tmp_path, packing):
     trl = pytest.importorskip("trl")
@@ -257,6 +262,7 @@ def test_an_answer_span_moves_with_its_tokens():
     assert cut == question(19, 10, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "where"), [(Dataset.from_list, "training row 2"), (Stream, "a row of a training batch")]
 )

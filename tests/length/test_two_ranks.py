@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.processes import run_on_two_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

@@ -36,6 +36,7 @@ class Page(HTMLParser):
         return [text for inside, text in self.texts if inside == tag]
 
 
+@pytest.mark.slow
 def test_one_line_changes_nothing_says_little_and_leaves_a_folder_fit_to_share(tmp_path, caplog):
     def make(folder, callbacks):
         model = tiny_classifier(
@@ -67,6 +68,7 @@ def test_one_line_changes_nothing_says_little_and_leaves_a_folder_fit_to_share(t
     assert "learning_rate 0.001" in Page(kit.write_report(plain, tmp_path / "plain.html")).text
 
 
+@pytest.mark.slow
 def test_a_run_that_crashes_leaves_its_page_and_one_that_cannot_is_not_harmed(tmp_path, caplog):
     with pytest.raises(Crash):
         classifier_trainer(tmp_path, [*kit.recommended_callbacks(), At(5, crash)]).train()
@@ -79,6 +81,7 @@ def test_a_run_that_crashes_leaves_its_page_and_one_that_cannot_is_not_harmed(tm
     assert sum("report could not be made" in warning for warning in warnings_in(caplog)) == 1
 
 
+@pytest.mark.slow
 def test_a_folder_means_its_latest_run_also_after_a_copy(tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 4}
     trainer = classifier_trainer(tmp_path, [kit.CombinedTensorBoardCallback], max_steps=4, **saving)

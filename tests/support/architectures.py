@@ -60,7 +60,7 @@ def uneven_rows(task, count, seed=0):
     rng, rows = random.Random(seed), []
     for _ in range(count):
         ids = [rng.randrange(3, VOCABULARY) for _ in range(rng.randrange(3, 40))]
-        labels = [token if at == 1 or rng.random() < 0.5 else -100 for at, token in enumerate(ids)]
+        labels = [token if at == 1 or (at and rng.random() < 0.5) else -100 for at, token in enumerate(ids)]
         if task == "tokens":
             labels = [label if label < 0 else label % 2 for label in labels]
         rows.append({"input_ids": ids, "labels": ids[1] % 2 if task == "rows" else labels})

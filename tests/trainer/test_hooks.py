@@ -53,6 +53,7 @@ def test_a_nearer_trainer_that_lacks_the_callback_is_passed_over(tmp_path):
     assert recorder._find_trainer() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])
 def test_a_copy_scores_and_guards_its_own_model_after_the_original_is_gone(tmp_path, duplicate):
     GradientState._reset_state()  # it holds weak references to earlier tests' loaders
@@ -69,6 +70,7 @@ def test_a_copy_scores_and_guards_its_own_model_after_the_original_is_gone(tmp_p
         twin.evaluate(arrow_rows(long={0: 20}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("users_first", [False, True])
 def test_it_composes_with_a_users_wrapper_in_either_order(tmp_path, users_first):
     recorder, calls = Recorder(), []

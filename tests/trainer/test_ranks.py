@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.processes import run_on_two_ranks
 
 # Rank 0 keeps the GIL from before the collective ends until it exits, so Gloo's thread is left waiting.
@@ -25,6 +27,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_a_process_that_exits_right_after_a_collective_is_not_aborted(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(EXIT_RIGHT_AFTER_A_COLLECTIVE)
