@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from hf_trainkit._data.untouched import untouched_model
 from hf_trainkit._fast.obstacles import batch_obstacle, model_obstacle, run_obstacle
-from hf_trainkit._fast.parts import Call, Parts, unwrapped
+from hf_trainkit._fast.parts import Call, Parts
 from hf_trainkit._fast.probe import Probe, ProbeFailed
 from hf_trainkit._fast.route import Body, Head, Route, is_accelerator
 from hf_trainkit._fast.tokens import Padding, Task
@@ -31,6 +31,7 @@ class _Run:
     route: Route | None
     say: WarnOnce = field(default_factory=lambda: WarnOnce(__name__))
     reasons: dict[Padding, str] = field(default_factory=dict)
+    has_told_route: bool = False
     # Of this process's training batches: all positions, and those that the blocks and the head computed.
     padded: int = 0
     positions: int = 0
@@ -57,7 +58,7 @@ class PaddingFreeCallback(Subscriber):
     def on_train_end(self, *events: Any, **kwargs: Any) -> None:
         trainer = self._find_trainer()
         run = Hooks.of(trainer).notes.get(PaddingFreeCallback) if trainer else None
-        if run and run.route and run.padded:
+        if run and run.route and run.has_told_route:
             skipped = f"{1 - run.positions / run.padded:.0%} of the {run.padded:,} positions in its batches"
             if run.route.head is not Head.WHOLE:
                 skipped += f", and {1 - run.logits / run.padded:.0%} of the logits"
@@ -89,7 +90,7 @@ def _start(trainer: Trainer, wrapped: nn.Module, inputs: Mapping[str, Any]) -> _
     run, route = _Run(None), None
     obstacle = run_obstacle(trainer, wrapped)
     if obstacle is None:
-        model = unwrapped(inner_model(trainer))
+        model = inner_model(trainer)
         route = Route(
             Parts(model),
             _task(model, inputs),
@@ -142,13 +143,15 @@ def _forward(
         or model_obstacle(route.parts, model)
     )
     fast = None if obstacle else route.plan(inputs)
-    if is_training and obstacle:
-        run.step_aside(obstacle)
-    elif is_training and fast:
-        _tell_route(run, route, fast.padding)
-        run.padded += inputs["input_ids"].numel()
-        run.positions += fast.positions
-        run.logits += fast.logits
+    if is_training:
+        size = ids.numel() if isinstance(ids := inputs.get("input_ids"), torch.Tensor) else 0
+        run.padded += size
+        run.positions += fast.positions if fast else size
+        run.logits += fast.logits if fast else size
+        if fast:
+            _tell_route(run, route, fast.padding)
+        elif obstacle:
+            run.step_aside(obstacle)
     # A compiled model must find its own forward when it looks.
     with swapped(model, forward=forward):
         if fast is None:
@@ -167,6 +170,7 @@ def _forward(
 
 
 def _tell_route(run: _Run, route: Route, padding: Padding) -> None:
+    run.has_told_route = True
     body, reason = route.bodies[padding], run.reasons.get(padding)
     logits = "" if route.head is Head.WHOLE else ", and computes logits only for supervised tokens"
     why = "A probe gave the padded path's result."

@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_trainkit._trainer.model import unwrapped
 from hf_trainkit._trainer.swapping import swapped
 
 Call = Callable[..., Any]
 # For each module, the attributes that stand in for its own during one forward pass.
 Swaps = dict[nn.Module, dict[str, Any]]
 
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 _CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
@@ -44,12 +44,6 @@ class Parts:
         table = self.model.get_input_embeddings()
         is_tied = is_plain(table, nn.Embedding) and table.weight is getattr(self.head, "weight", None)
         return table if is_tied and not (table.max_norm or table.scale_grad_by_freq) else None
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """Return the module inside the wrappers of FSDP, activation checkpointing and torch.compile."""
-    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
-    return module if inner is None else unwrapped(inner)
 
 
 def is_plain(module: nn.Module | None, kind: type) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
 
 def model_of(trainer: Trainer) -> torch.nn.Module:
     assert trainer.model is not None  # Trainer refuses to be built without one
@@ -14,10 +16,15 @@ def model_of(trainer: Trainer) -> torch.nn.Module:
 
 
 def inner_model(trainer: Trainer) -> torch.nn.Module:
-    """Return the model inside torch.compile's and PEFT's wrappers."""
-    model: Any = model_of(trainer)
-    model = getattr(model, "_orig_mod", model)
+    """Return the model inside the wrappers of torch and of PEFT."""
+    model: Any = unwrapped(model_of(trainer))
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the module inside the wrappers of FSDP, activation checkpointing and torch.compile."""
+    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    return module if inner is None else unwrapped(inner)
 
 
 def is_compiled(model: torch.nn.Module) -> bool:

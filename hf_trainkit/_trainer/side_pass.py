@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from transformers import Trainer
 
-from hf_trainkit._trainer.model import eval_mode, is_compiled, model_of
+from hf_trainkit._trainer.model import eval_mode, is_compiled, model_of, unwrapped
 from hf_trainkit._trainer.swapping import swapped
 
 T = TypeVar("T")
@@ -16,10 +16,8 @@ T = TypeVar("T")
 def side_pass(
     trainer: Trainer, wrapped: torch.nn.Module, work: Callable[[Callable[..., Any]], T]
 ) -> T | Exception:
-    """Give `work` the model's forward, and return its result or its error. Under FSDP, all ranks must call."""
-    model = model_of(trainer)
-    while inner := model._modules.get("_orig_mod") or model._modules.get("_fsdp_wrapped_module"):
-        model = inner
+    """Give `work` the model's forward, and return its result or its error. FSDP needs every rank."""
+    model = unwrapped(model_of(trainer))
     # Mixed precision only blurs a comparison, unless the weights need it.
     is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
     forward = vars(model).get("_original_forward", model.forward) if is_float32 else model.forward

@@ -276,10 +276,8 @@ def test_a_compiled_model_skips_padding_in_few_graphs(tmp_path, kind, task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallelism", ["ddp", "fsdp1", "fsdp2"])
-def test_two_ranks_with_different_tokens_get_the_padded_paths_weights(tmp_path, parallelism):
-    if parallelism == "fsdp2" and not hasattr(Accelerator, "is_fsdp2"):
-        pytest.skip("the oldest Accelerate has no FSDP 2")
-    code, output = run_on_two_ranks("-m", "tests.support.padding_free_ranks", tmp_path, parallelism)
+def test_two_ranks_with_different_tokens_get_the_padded_paths_weights(tmp_path):
+    kinds = ["ddp", "fsdp1", *["fsdp2"] * hasattr(Accelerator, "is_fsdp2")]
+    code, output = run_on_two_ranks("-m", "tests.support.padding_free_ranks", tmp_path, *kinds)
     assert code == 0, output
-    assert output.count("all is as on the padded path") == 2
+    assert [output.count(f"{kind} is as on the padded path") for kind in kinds] == [2] * len(kinds)

@@ -21,8 +21,7 @@ class HooksLater(TrainerCallback):
         hook_on_rank_0(model)
 
 
-if __name__ == "__main__":
-    folder, parallelism = sys.argv[1:]
+def compare(folder, parallelism):
     if parallelism != "ddp":
         use_fsdp(int(parallelism[-1]))
     same = partial(assert_same_training, folder, gradient_accumulation_steps=2, per_device_train_batch_size=3)
@@ -34,7 +33,7 @@ if __name__ == "__main__":
         (partial(tiny, "llama"), "causal", "FLAT", {}),
         (lambda: with_lora(tiny("llama"), tokens=None), "causal", "FLAT", checkpointing),
         (partial(tiny, "bloom"), "causal", "LINEAR", checkpointing),
-        (partial(tiny, "bert", "rows"), "rows", "FLAT", {}),
+        (partial(tiny, "distilbert", "rows"), "rows", "FLAT", {}),
     ]:
         trainer = same(build, task, **options)
         assert trainer.args.world_size == 2
@@ -44,4 +43,9 @@ if __name__ == "__main__":
     assert route_of(same(lambda: hook_on_rank_0(tiny("llama")))) is None
     if parallelism != "fsdp1":  # whose wrappers hide the blocks from this callback
         assert route_of(same(partial(tiny, "llama"), parts={"callbacks": [HooksLater()]}))[0] == "FLAT"
-    print("all is as on the padded path")
+    print(f"{parallelism} is as on the padded path")
+
+
+if __name__ == "__main__":
+    for parallelism in sys.argv[2:]:
+        compare(sys.argv[1], parallelism)
