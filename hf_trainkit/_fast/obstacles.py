@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, Trainer
 
 from hf_trainkit._fast.parts import Parts
 from hf_trainkit._fast.tokens import Task
-from hf_trainkit._trainer.model import inner_model, model_of
+from hf_trainkit._trainer.model import inner_model, model_of, unwrapped
 from hf_trainkit._trainer.sharding import splits_forward_pass
 
 _UNDERSTOOD = {
@@ -30,7 +30,7 @@ def run_obstacle(trainer: Trainer, wrapped: nn.Module) -> str | None:
         return f"{type(model).__name__} is not a transformers model"
     if model.config.is_encoder_decoder:
         return "it does not know encoder-decoder models"
-    if isinstance(wrapped, nn.DataParallel):
+    if isinstance(unwrapped(wrapped), nn.DataParallel):
         return "DataParallel is in use. Start one process for each GPU, with torchrun or accelerate launch"
     if splits_forward_pass(trainer):
         return "it does not work under DeepSpeed, XLA, or tensor, context or sequence parallelism"

@@ -26,7 +26,7 @@ class Packing(NamedTuple):
     places: torch.Tensor  # each flat token's place in the flattened batch
     grids: tuple[Grid, ...]
     slots: torch.Tensor | None
-    filler: float = 0.0  # what stands in for the skipped tokens
+    filler: float = 0.0  # the size of what stands in for the skipped tokens
 
     def pack(self, padded: torch.Tensor) -> torch.Tensor:
         """(rows or 1, length, ...) -> (1, tokens, ...)"""
@@ -41,9 +41,10 @@ class Packing(NamedTuple):
 
 def spread(values: torch.Tensor, places: torch.Tensor, size: int, filler: float = 0.0) -> torch.Tensor:
     """The backward pass of `index_copy` is one `index_select`, where that of `[]` would sort."""
-    empty = values.new_full((size, *values.shape[1:]), filler)
-    if filler:  # A normalisation would take a constant out again.
-        empty[..., ::2] *= -1
+    empty = values.new_zeros(size, *values.shape[1:])
+    if filler:  # A wave, since a normalisation would take a constant out again.
+        width = values.shape[-1]
+        empty += filler * torch.linspace(1, filler * width, width, device=values.device).sin()
     return empty.index_copy_(0, places, values)
 
 

@@ -16,6 +16,7 @@ from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.ranks import gather_between_cpus
 from hf_trainkit._trainer.side_pass import side_pass
+from hf_trainkit._trainer.swapping import swapped
 
 logger = get_logger(__name__)
 
@@ -77,6 +78,8 @@ class Probe:
             return
         inputs = self._inputs(Padding.RIGHT)
         expected = self._padded(inputs)
+        if self._agree(None if self._reads_only_predictions(inputs, head) else "it reads other logits"):
+            return
         can_fuse = (
             route.task is Task.NEXT_TOKEN
             and is_plain(head, nn.Linear)
@@ -91,16 +94,34 @@ class Probe:
         exact = (head for head in choices if self._objection(inputs, expected, Body.WHOLE, head) is None)
         route.head = next(exact, Head.WHOLE)
 
+    def _reads_only_predictions(self, inputs: dict[str, Any], head: nn.Module) -> bool:
+        """An untrained model's loss is much the same for any labels, but a NaN that it reads shows."""
+        unread, own = ~self._route.tokens(inputs).predicting.to(self._route.device)[..., None], head.forward
+
+        def is_finite(forward: Call) -> bool:
+            with swapped(head, forward=lambda hidden: own(hidden).masked_fill(unread, torch.nan)):
+                return bool(forward(**inputs)["loss"].isfinite())
+
+        return self._attempt(is_finite) is True
+
     def _objection(self, inputs: dict[str, Any], expected: Any, body: Body, head: Head) -> str | None:
         route, tokens = self._route, self._route.tokens(inputs)
 
+        def results(output: Any) -> list[torch.Tensor]:
+            scalars = [output[key] for key, value in expected.items() if _is_scalar(value)]
+            read = slice(None) if route.task is Task.ROWS else tokens.predicting
+            return [*scalars, output["logits"][read]] if head is Head.WHOLE else scalars
+
         def compare(forward: Call) -> str | None:
-            found = route.prepare(inputs, tokens, body, head, FILLER).run(forward)
-            pairs = [(found[key], value) for key, value in expected.items() if _is_scalar(value)]
-            if head is Head.WHOLE:
-                read = slice(None) if route.task is Task.ROWS else tokens.predicting
-                pairs.append((found["logits"][read], expected["logits"][read]))
-            is_same = all(is_close(*pair, self._is_precise) for pair in pairs)
+            def run(filler: float) -> list[torch.Tensor]:
+                return results(route.prepare(inputs, tokens, body, head, filler).run(forward))
+
+            found = run(FILLER)
+            is_same = _are_close(found, results(expected), self._is_precise)
+            if not self._is_precise and body is not Body.WHOLE:
+                # Passes of one shape round alike, so another filler shows what coarse rounding would hide.
+                other, again = run(FILLER - 1), run(FILLER)
+                is_same &= _are_close(other, found, True) or not _are_close(again, found, True)
             return None if is_same else "padding reaches its result"
 
         outcome = self._attempt(compare)
@@ -129,7 +150,7 @@ class Probe:
         route, batch = self._route, self._batch
         known = batch["input_ids"].cpu()
         is_real = torch.ones_like(known) if batch.get("attention_mask") is None else batch["attention_mask"]
-        pool = known[is_real.cpu().bool()]
+        pool = known[is_real.cpu().bool()] if is_real.any() else known.flatten()
         pad_id = getattr(route.parts.config, "pad_token_id", None)
         pad_id = pad_id if isinstance(pad_id, int) and pad_id >= 0 else 0
         lengths, columns = torch.tensor(_LENGTHS)[:, None], torch.arange(_WIDTH)
@@ -149,6 +170,10 @@ class Probe:
         if batch.get("position_ids") is not None:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         return route.without_cache({name: tensor.to(route.device) for name, tensor in inputs.items()})
+
+
+def _are_close(found: list[torch.Tensor], expected: list[torch.Tensor], is_precise: bool) -> bool:
+    return all(is_close(*pair, is_precise) for pair in zip(found, expected, strict=True))
 
 
 def _is_scalar(value: object) -> bool:

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 from torch import nn
+from transformers import LlamaForCausalLM, set_seed
 
 from hf_trainkit._fast.route import Route
 from tests.support.architectures import assert_same_training, route_of, skipped, tiny, uneven_rows
@@ -100,6 +101,34 @@ def test_a_model_whose_padding_reaches_the_result_keeps_it(tmp_path, kind, caplo
     build = partial(tiny, kind, "rows", initializer_range=0.01)
     assert skipped(assert_same_training(tmp_path, build, "rows", tolerance=0)) == (0, 0)
     assert "runs the blocks on the padded batch. It cannot skip more with right padding" in caplog.text
+
+
+class PenalisesAllLogits(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None):
+        output = super().forward(input_ids, attention_mask, labels=labels)
+        output.loss = output.loss + 0.01 * output.logits.float().square().mean()
+        return output
+
+
+@pytest.mark.parametrize(
+    ("build", "task", "body"),
+    [
+        (lambda: PenalisesAllLogits(tiny("llama").config), "causal", "WHOLE"),
+        (
+            partial(tiny, "trocr", decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8),
+            "causal",
+            "LINEAR",
+        ),
+        (partial(tiny, "convbert", "rows"), "rows", "WHOLE"),
+    ],
+    ids=["a small term on every logit", "labels that are not shifted", "convbert"],
+)
+def test_the_coarse_rounding_of_bf16_hides_no_wrong_route(tmp_path, build, task, body):
+    def in_bf16():
+        set_seed(0)
+        return build().bfloat16()
+
+    assert route_of(assert_same_training(tmp_path, in_bf16, task, tolerance=0)) == (body, "WHOLE")
 
 
 class Shift(nn.Module):
