@@ -92,6 +92,7 @@ def contend(contender, workload, *, cuda, passes):
         # This is perfect grouping. Trainer's own sorts only within a part of the data.
         lengths = [len(ids) for ids in rows["input_ids"]]
         rows = rows.select(sorted(range(len(rows)), key=lengths.__getitem__))
+    if contender.grouped or not cuda:  # A CPU gets a few random batches that are drawn beforehand.
         settings["train_sampling_strategy"] = "sequential"
     callbacks = [clock, *[PaddingFreeCallback()] * contender.fast]
     parts = {"model": model, "train_dataset": rows, "processing_class": tokenizer, "callbacks": callbacks}

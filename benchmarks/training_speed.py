@@ -31,21 +31,26 @@ from hf_trainkit import encode_dialogues, read_chats, setup_dialogue
 from hf_trainkit._fast.cpu_kernels import multiply
 from hf_trainkit._trainer.hooks import Hooks
 
-SENTENCE_STEPS, UNPADDED_WIDTH = 12, 16
+DIALOGUE_STEPS, SENTENCE_STEPS, UNPADDED_WIDTH = 4, 12, 16
 
 
 def dialogues(options):
-    """Four batches: as many neighbours as a batch holds, at each of four quantiles of length."""
     name = options.model or "distilbert/distilgpt2"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(name)
     setup_dialogue(model, tokenizer)
     rows = encode_dialogues(read_chats(options.data).select(range(800)), tokenizer, max_length=512)
-    lengths = [len(ids) for ids in rows["input_ids"]]
-    order, batch = sorted(range(len(rows)), key=lengths.__getitem__), options.batch or 8
-    starts = [len(order) * eighth // 8 - batch // 2 for eighth in (1, 3, 5, 7)]
-    picked = [index for start in starts for index in order[start : start + batch]]
-    return contest.Workload(model, tokenizer, rows.select(picked), batch)
+    batch = options.batch or 8
+    return contest.Workload(model, tokenizer, typical_batches(rows, batch, DIALOGUE_STEPS), batch)
+
+
+def typical_batches(rows, batch, steps):
+    """Return the first random draw whose length and padding are within a hundredth of a whole epoch's."""
+    lengths = torch.tensor([len(ids) for ids in rows["input_ids"]], dtype=torch.float)
+    draws = torch.randint(len(rows), (20_000, steps, batch), generator=torch.Generator().manual_seed(0))
+    real, padded = lengths[draws].mean((1, 2)), lengths[draws].amax(2).mean(1)
+    is_typical = ((real / real.mean() - 1).abs() < 0.01) & ((padded / padded.mean() - 1).abs() < 0.01)
+    return rows.select(draws[is_typical][0].flatten().tolist())
 
 
 def sentences(options):
@@ -54,7 +59,7 @@ def sentences(options):
     tokenizer = AutoTokenizer.from_pretrained(name)
     with open(options.data, encoding="utf-8", newline="") as file:
         table = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-    rows = Dataset.from_list(table).shuffle(seed=0).select(range(SENTENCE_STEPS * batch))
+    rows = Dataset.from_list(table).shuffle(seed=0).select(range(5000))
     cut = {"max_length": UNPADDED_WIDTH, "truncation": True} if options.workload == "unpadded" else {}
     rows = rows.map(
         lambda row: {
@@ -63,7 +68,7 @@ def sentences(options):
         },
         remove_columns=rows.column_names,
     )
-    return contest.Workload(model, tokenizer, rows, batch)
+    return contest.Workload(model, tokenizer, typical_batches(rows, batch, SENTENCE_STEPS), batch)
 
 
 def load(options):

@@ -42,6 +42,8 @@ def _for_grid(mask: torch.Tensor, packing: Packing, grid: Grid) -> torch.Tensor:
     if grid.is_token is not None:
         hidden = torch.finfo(mask.dtype).min if mask.is_floating_point() else False
         part = part.masked_fill(~grid.is_token[:, None, None, :], hidden)
+        # A row with no needed token sees its spare slots, since some kernels give NaN where all is hidden.
+        part = part.masked_fill(~grid.is_token[:, :1, None, None], mask.dtype == torch.bool)
     return part.contiguous()
 
 

@@ -14,10 +14,15 @@ from hf_trainkit._fast.parts import Call, Parts, Swaps, standing_in
 from hf_trainkit._fast.route import Body
 from hf_trainkit._fast.tokens import Tokens
 from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.stack import checkpointing_callers
 
 # In a probe, skipped tokens are this loud, so that even weights near zero would let them be heard.
 FILLER = 8.0
 _OWN_ATTENTION = "its attention is not a plain call of PyTorch's scaled_dot_product_attention"
+_KNOWN_CHECKPOINTERS = {
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+    "transformers.modeling_layers",
+}
 
 logger = get_logger(__name__)
 
@@ -38,6 +43,7 @@ class BlockTrial:
         self._objections: dict[Body, str] = {}
         self._gets_tokens: dict[nn.Module, bool] = {}
         self._is_watching = False
+        self.is_checkpointed = False  # by code that would recompute a block without the swaps
 
     def swaps(self) -> Swaps:
         blocks = {part: partial(self._try_block, part, part.forward) for part in self._parts.blocks}
@@ -58,6 +64,7 @@ class BlockTrial:
 
     def _watch_linear(self, linear: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_watching:
+            self.is_checkpointed |= not checkpointing_callers() <= _KNOWN_CHECKPOINTERS
             gets_tokens = len(args) == 1 and not kwargs and args[0].shape[:-1] == self._real.shape
             self._gets_tokens[linear] = self._gets_tokens.get(linear, True) and gets_tokens
         return forward(*args, **kwargs)

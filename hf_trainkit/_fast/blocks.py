@@ -93,12 +93,14 @@ def flat_blocks(blocks: list[nn.Module], packing: Packing) -> Swaps:
     }
 
 
-def last_feed_forward(blocks: list[nn.Module], packing: Packing, predicting: torch.Tensor) -> Swaps:
+def last_feed_forward(
+    blocks: list[nn.Module], packing: Packing, predicting: torch.Tensor, kernels: Swaps
+) -> Swaps:
     """No later block attends to the last one's results, so only the predicting tokens need them."""
     feed_forward = blocks[-1]._modules.get("mlp")
     if feed_forward is None or len(blocks) == 1:  # A lone block may be run several times.
         return {}
-    forward, kept = feed_forward.forward, packing.pack(predicting)[0].nonzero()[:, 0]
+    forward, kept = _forward_of(feed_forward, kernels), packing.pack(predicting)[0].nonzero()[:, 0]
 
     def on_predicting(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or hidden.shape[:-1] != (1, len(packing.places)):
@@ -113,8 +115,14 @@ def last_feed_forward(blocks: list[nn.Module], packing: Packing, predicting: tor
 
 def flat_linears(linears: Iterable[nn.Module], packing: Packing, kernels: Swaps) -> Swaps:
     """Everything between these layers sees the padded batch, with the filler in place of its padding."""
-    forwards = {linear: kernels.get(linear, {}).get("forward", linear.forward) for linear in linears}
-    return {linear: {"forward": partial(_flat_linear, own, packing)} for linear, own in forwards.items()}
+    return {
+        linear: {"forward": partial(_flat_linear, _forward_of(linear, kernels), packing)}
+        for linear in linears
+    }
+
+
+def _forward_of(module: nn.Module, kernels: Swaps) -> Call:
+    return kernels.get(module, {}).get("forward", module.forward)
 
 
 def _flat_linear(forward: Call, packing: Packing, inputs: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Training on the real tokens alone, inside the user's own Trainer."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -73,17 +74,27 @@ class PaddingFreeCallback(Subscriber):
         notes = Hooks.of(trainer).notes
         is_training = is_in_step(trainer, "training_step")
         is_in_a_step = is_training or is_in_step(trainer, "prediction_step")
-        # Only in training is every rank sure to have a batch, and so to join the probe.
-        if PaddingFreeCallback not in notes and is_in_a_step and (is_training or not is_distributed()):
-            notes[PaddingFreeCallback] = _start(trainer, model, inputs)
         run = notes.get(PaddingFreeCallback)
-        is_taken = getattr(vars(model).get("forward"), "func", None) is _forward  # by a second callback
-        if not is_in_a_step or run is None or run.route is None or is_taken:
+        if run and run.route and run.route.parts.model is not inner_model(trainer):
+            run = None
+        # Only in training is every rank sure to have a batch, and so to join the probe.
+        if run is None and is_in_a_step and (is_training or not is_distributed()):
+            run = notes[PaddingFreeCallback] = _start(trainer, model, inputs)
+        route = run.route if run and is_in_a_step else None
+        is_taken = isinstance(vars(model).get("forward"), _StandIn)  # by a second callback
+        if route is None or is_taken or route.parts.model not in model.modules():
             yield
             return
-        forward = partial(_forward, trainer, run, model, model.forward, is_training)
+        forward = _StandIn(_forward, trainer, run, model, model.forward, is_training)
         with swapped(model, forward=update_wrapper(forward, model.forward, updated=())):
             yield
+
+
+class _StandIn(partial[Any]):
+    """A copy that a loss makes of the model, such as a teacher, gets the model's own forward."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Call:
+        return copy.deepcopy(vars(self)["__wrapped__"], memo)
 
 
 def _start(trainer: Trainer, wrapped: nn.Module, inputs: Mapping[str, Any]) -> _Run:

@@ -1,13 +1,14 @@
 """Linear layers, dropout, attention and the vocabulary loss for float32 on a CPU."""
 
 import platform
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 # Small enough that the allocator reuses the memory instead of asking the system for new pages.
 _LOGITS_PER_SLICE = 2**21
@@ -89,6 +90,24 @@ def attention_with_dropout(
     return torch.cat(mixed, -2)
 
 
+def twice_differentiable(
+    ctx: Any, stock: Callable[..., torch.Tensor], inputs: tuple[Any, ...], grad: torch.Tensor
+) -> tuple[torch.Tensor | None, ...]:
+    """Return a kernel's gradients from stock operations, for `create_graph=True` in a gradient penalty."""
+    # Aliases, since one input may also feed another, as a tied head's weight feeds the hidden states.
+    needed = ctx.needs_input_grad
+    aliases = [
+        each.view_as(each) if is_needed else each for each, is_needed in zip(inputs, needed, strict=False)
+    ]
+    wanted = [each for each, is_needed in zip(aliases, needed, strict=False) if is_needed]
+    found = iter(torch.autograd.grad(stock(*aliases), wanted, grad, create_graph=True))
+    return tuple(next(found) if is_needed else None for is_needed in needed)
+
+
+def stock_head_loss(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return functional.cross_entropy((hidden @ weight.to(hidden.dtype).T).float(), targets, reduction="sum")
+
+
 class Affine(torch.autograd.Function):
     """`inputs @ weight + bias`."""
 
@@ -100,13 +119,13 @@ class Affine(torch.autograd.Function):
         return multiply(inputs, weight, bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        product = torch.matmul if torch.is_grad_enabled() else multiply  # which autograd cannot follow
         return (
-            multiply(grad, weight.T) if for_inputs else None,
-            multiply(inputs.T, grad.contiguous()) if for_weight else None,
+            product(grad, weight.T) if for_inputs else None,
+            product(inputs.T, grad.contiguous()) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
 
@@ -135,9 +154,10 @@ class HeadLoss(torch.autograd.Function):
         return (log_total[:, 0] - (hidden * weight[targets]).sum(1)).sum()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, targets, shares, *exponentials = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return twice_differentiable(ctx, stock_head_loss, (hidden, weight, targets), grad)
         for_hidden = weight[targets] * -grad
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for index, (words, exponential) in enumerate(zip(weight.split(ctx.width), exponentials, strict=True)):

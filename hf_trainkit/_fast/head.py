@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from hf_trainkit._fast import cpu_kernels
@@ -64,10 +63,15 @@ class FusedHead(SupervisedHead):
             self._sample = torch.full_like(self._sample, torch.nan)
         return self._sample
 
-    def loss(self, logits: torch.Tensor, *_: Any, num_items_in_batch: Any = None, **__: Any) -> torch.Tensor:
-        if self.is_probe and (logits is not self._sample or logits._version):
-            raise TypeError("it changes the logits before the loss")
-        return self._total / (self.count if num_items_in_batch is None else num_items_in_batch)
+    def loss(self, logits: torch.Tensor, labels: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+        if self.is_probe:
+            is_as_given = (
+                logits is self._sample and labels is self.labels and not (logits._version or labels._version)
+            )
+            if not is_as_given or len(args) > 1 or {"ignore_index", "shift_labels"} & options.keys():
+                raise TypeError("it changes the logits or the labels before the loss")
+        count = options.get("num_items_in_batch")
+        return self._total / (self.count if count is None else count)
 
 
 def _is_autocast(kind: str) -> bool:
@@ -101,11 +105,13 @@ class ChunkedLoss(torch.autograd.Function):
                 part = errors.T @ (chunk * counts)
                 for_weight = part.float() if for_weight is None else for_weight.add_(part)
         if with_gradients:
-            ctx.save_for_backward(torch.cat(for_hidden), None if for_weight is None else for_weight[:words])
+            for_weight = None if for_weight is None else for_weight[:words]
+            ctx.save_for_backward(torch.cat(for_hidden), for_weight, hidden, weight, targets)
         return total
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        for_hidden, for_weight = ctx.saved_tensors
+        for_hidden, for_weight, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return cpu_kernels.twice_differentiable(ctx, cpu_kernels.stock_head_loss, tuple(inputs), grad)
         return for_hidden.float() * grad, None if for_weight is None else for_weight * grad, None, None

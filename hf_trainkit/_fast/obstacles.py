@@ -9,6 +9,7 @@ from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import PreTrainedModel, Trainer
 
+from hf_trainkit._data.kinds import is_users
 from hf_trainkit._fast.parts import Parts
 from hf_trainkit._fast.tokens import Task
 from hf_trainkit._trainer.model import inner_model, model_of, unwrapped
@@ -55,6 +56,10 @@ def model_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
         return "the model's blocks or head were replaced during training"
     if parts.config.output_hidden_states or parts.config.output_attentions:
         return "the model is set to return hidden states or attentions"
+    if any(
+        is_users(getattr(own, "func", own)) for block in parts.blocks if (own := vars(block).get("forward"))
+    ):
+        return "a forward of your own on a block would see other tensors"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a hook on every module would see other tensors"
     for part in (wrapped, *parts.modules):
@@ -90,4 +95,5 @@ def _is_unknown(name: str, value: object) -> bool:
 
 def _is_harmless(hook: Any) -> bool:
     hook = getattr(hook, "hook", hook)  # torch's wrapper
-    return f"{getattr(getattr(hook, 'func', hook), '__module__', '')}.".startswith(_HARMLESS_HOOKS)
+    module = f"{getattr(getattr(hook, 'func', hook), '__module__', '')}."
+    return module.startswith(_HARMLESS_HOOKS) and "checkpoint" not in module

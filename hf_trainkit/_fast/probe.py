@@ -1,6 +1,7 @@
 """Finding the fastest route that gives a model's padded result, by trying each on a few tokens."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -8,13 +9,15 @@ from torch import nn
 from transformers import Trainer
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from hf_trainkit._data.kinds import is_users
+from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._fast.block_trial import FILLER, BlockTrial, is_close
-from hf_trainkit._fast.parts import Call, is_plain
+from hf_trainkit._fast.parts import Call, is_plain, standing_in
 from hf_trainkit._fast.route import Body, Head, Pass, Route
 from hf_trainkit._fast.tokens import Padding, Task
 from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.labels import IGNORED
-from hf_trainkit._trainer.ranks import gather_between_cpus
+from hf_trainkit._trainer.ranks import gather_between_cpus, on_any_rank
 from hf_trainkit._trainer.side_pass import side_pass
 from hf_trainkit._trainer.swapping import swapped
 
@@ -53,6 +56,8 @@ class Probe:
         # A model that collects what its blocks give now gets too much, and may raise after the last one.
         if isinstance(error := self._attempt(Pass(inputs, trial.swaps(), 0, 0, padding).run), Exception):
             logger.debug("The pass that tried each block ended with %r.", error)
+        if on_any_rank(trial.is_checkpointed, self._trainer.args):
+            raise ProbeFailed("it does its gradient checkpointing by itself")
         has_extras = not set(expected) <= {"loss", "logits"}
         route.keeps_outputs = route.task is Task.ROWS and not has_extras
         route.linears = trial.linears()
@@ -78,19 +83,20 @@ class Probe:
             return
         inputs = self._inputs(Padding.RIGHT)
         expected = self._padded(inputs)
-        if self._agree(None if self._reads_only_predictions(inputs, head) else "it reads other logits"):
+        if on_any_rank(not self._reads_only_predictions(inputs, head), args):
+            route.bodies = dict.fromkeys(Padding, Body.WHOLE)
+            self.reasons = dict.fromkeys(Padding, "its loss reads the logits of other positions too")
             return
+        is_float16 = self._trainer.accelerator.mixed_precision == "fp16" or model.dtype == torch.float16
         can_fuse = (
             route.task is Task.NEXT_TOKEN
             and is_plain(head, nn.Linear)
             and head.bias is None
             and model.loss_function is ForCausalLMLoss
             # The gradient that it forms before the loss is scaled could overflow in float16.
-            and not (route.is_compiled or route.is_sharded or args.fp16 or head.weight.dtype == torch.float16)
+            and not (route.is_compiled or route.is_sharded or is_float16)
         )
-        choices = (
-            [Head.SUPERVISED] if self._agree(None if can_fuse else "no") else [Head.FUSED, Head.SUPERVISED]
-        )
+        choices = [Head.SUPERVISED] if on_any_rank(not can_fuse, args) else [Head.FUSED, Head.SUPERVISED]
         exact = (head for head in choices if self._objection(inputs, expected, Body.WHOLE, head) is None)
         route.head = next(exact, Head.WHOLE)
 
@@ -135,12 +141,25 @@ class Probe:
             problem = "the model returns no logits by name"
         elif output["logits"].ndim != (2 if self._route.task is Task.ROWS else 3):
             problem = "the labels are neither one for each token nor one for each row"
+        elif self._route.task is Task.ROWS and (output["logits"] == output["logits"][0]).all():
+            problem = "its output does not yet depend on its input"
         if problem := self._agree(problem):
             raise ProbeFailed(problem)
         return output
 
     def _attempt(self, work: Callable[[Call], T]) -> T | Exception:
-        return side_pass(self._trainer, self._wrapped, work)
+        def with_same_draws(forward: Call, /, **inputs: Any) -> Any:
+            with preserved_random_state(self._route.device):
+                return forward(**inputs)
+
+        # Code of the user's may add a term to the loss in training alone.
+        training = {part: {"training": True} for part in self._route.parts.modules if is_users(type(part))}
+
+        def as_in_training(forward: Call) -> T:
+            with standing_in(training):
+                return work(partial(with_same_draws, forward))
+
+        return side_pass(self._trainer, self._wrapped, as_in_training)
 
     def _agree(self, objection: str | None) -> str | None:
         return next(filter(None, gather_between_cpus(objection, self._trainer.args)), None)
@@ -164,7 +183,9 @@ class Probe:
         inputs = {"input_ids": ids.where(mask, pad_id), "attention_mask": mask.long()}
         if route.task is not Task.ROWS:
             labels = ids if route.task is Task.NEXT_TOKEN else torch.zeros_like(ids)
-            inputs["labels"] = labels.where(supervised, IGNORED)
+            inputs["labels"] = labels.long().where(supervised, IGNORED)
+        elif isinstance(labels := batch.get("labels"), torch.Tensor) and labels.shape[:1] == known.shape[:1]:
+            inputs["labels"] = labels.cpu()[torch.arange(len(ids)) % len(labels)]
         if batch.get("token_type_ids") is not None:
             inputs["token_type_ids"] = torch.zeros_like(ids)
         if batch.get("position_ids") is not None:

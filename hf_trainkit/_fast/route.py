@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from hf_trainkit._fast import cpu_kernels
+from hf_trainkit._fast import cpu_kernels, cpu_layers
 from hf_trainkit._fast.blocks import flat_blocks, flat_linears, last_feed_forward
 from hf_trainkit._fast.head import FusedHead, SupervisedHead
 from hf_trainkit._fast.packing import Packing, bucket, plan_packing
@@ -89,7 +89,7 @@ class Route:
         self, given: Mapping[str, Any], tokens: Tokens, body: Body, head: Head, probe_filler: float = 0.0
     ) -> Pass:
         inputs, parts, few_shapes = dict(given), self.parts, self.wants_few_shapes
-        swaps = self._kernels(head)
+        swaps = self._kernels(body, head)
         positions = logits = tokens.real.numel()
         if body is not Body.WHOLE:
             packing = self.packing(tokens.needed if body is Body.FLAT else tokens.real, probe_filler)
@@ -100,7 +100,7 @@ class Route:
                 inputs = self._for_flat_blocks(inputs, tokens)
                 swaps |= flat_blocks(parts.blocks, packing)
                 if self.task is Task.NEXT_TOKEN and not few_shapes:
-                    swaps |= last_feed_forward(parts.blocks, packing, tokens.predicting)
+                    swaps |= last_feed_forward(parts.blocks, packing, tokens.predicting, swaps)
         if head is not Head.WHOLE and parts.head is not None:
             kind = FusedHead if head is Head.FUSED else SupervisedHead
             stand_in = kind(parts.head, tokens, self.task, self.device, few_shapes)
@@ -143,18 +143,23 @@ class Route:
         is_causal = body is Body.FLAT and self.task is Task.NEXT_TOKEN
         return is_causal or skipped >= _LEAST_SKIPPED_SHARE * tokens.real.numel()
 
-    def _kernels(self, head: Head) -> Swaps:
+    def _kernels(self, body: Body, head: Head) -> Swaps:
         """Return faster ways to compute what some stock modules do. A compiler finds its own."""
         if self.is_compiled:
             return {}
         forwards: dict[nn.Module, Call] = {}
         on_cpu = not is_accelerator(self.device)
-        multiplies = on_cpu and not self.is_sharded and cpu_kernels.prefers_onednn()
+        has_own_weights = on_cpu and not self.is_sharded
+        multiplies = has_own_weights and cpu_kernels.prefers_onednn()
         for module in self.parts.modules:
             if is_plain(module, NewGELUActivation):  # the same function, in one kernel instead of eight
                 forwards[module] = partial(functional.gelu, approximate="tanh")
             elif on_cpu and is_plain(module, nn.Dropout):
                 forwards[module] = partial(cpu_kernels.dropout_layer, module)
+            elif has_own_weights and cpu_layers.is_rms_norm(module):
+                forwards[module] = partial(cpu_layers.rms_norm, module)
+            elif has_own_weights and body is not Body.LINEAR and cpu_layers.is_gated_mlp(module):
+                forwards[module] = partial(cpu_layers.gated_mlp, module)
             elif multiplies and (is_plain(module, nn.Linear) or is_plain(module, Conv1D)):
                 forwards[module] = partial(cpu_kernels.linear_layer, module)
         if on_cpu and head is Head.FUSED and (table := self.parts.tied_table()):

@@ -241,8 +241,18 @@ def _outputs_of(model: Any) -> Iterator[list[Any]]:
     # threads. Only after model.compile() would a hook be traced, and change the graph.
     is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
     if is_plain and model._compiled_call_impl is None:
-        with model.register_forward_hook(lambda _model, _args, output: outputs.append(output)):
-            yield outputs
+        # A copy that the loss makes of the model keeps the hook, which must then hold on to nothing.
+        receivers = [outputs]
+
+        def keep(_model: object, _args: object, output: Any) -> None:
+            for receiver in receivers:
+                receiver.append(output)
+
+        with model.register_forward_hook(keep):
+            try:
+                yield outputs
+            finally:
+                receivers.clear()
     else:
         yield outputs
 

@@ -48,5 +48,18 @@ def _method_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def checkpointing_callers() -> set[str]:
+    """Return the modules whose calls of torch's `checkpoint` are under way."""
+    callers, is_inside, frame = set(), False, inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if is_inside and not module.startswith(("torch._", "torch.autograd", "torch.utils")):
+            callers.add(module)
+            is_inside = False
+        is_inside |= module == "torch.utils.checkpoint"
+        frame = frame.f_back
+    return callers
+
+
 def is_train_call(frame: FrameType, trainer: Trainer | None) -> bool:
     return frame.f_code.co_name == "train" and frame.f_locals.get("self", frame) is trainer

@@ -117,7 +117,7 @@ class PenalisesAllLogits(LlamaForCausalLM):
         (
             partial(tiny, "trocr", decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8),
             "causal",
-            "LINEAR",
+            "WHOLE",
         ),
         (partial(tiny, "convbert", "rows"), "rows", "WHOLE"),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from hf_trainkit._fast import cpu_kernels, packing
+from hf_trainkit._fast import cpu_kernels, cpu_layers, packing
 from tests.support.architectures import (
     assert_same_training,
     collate,
@@ -72,3 +72,22 @@ def test_checkpointing_recomputes_the_same_dropout(tmp_path):
         return model.state_dict()
 
     torch.testing.assert_close(weights(gradient_checkpointing=True), weights())
+
+
+def test_llamas_layers_are_known_by_their_code_and_keep_less(tmp_path):
+    def kept_bytes(fast):
+        trainer, sizes = trainer_for(tmp_path, tiny("qwen2", intermediate_size=96), fast=fast), {}
+        trainer.train()
+        batch = collate([{"input_ids": list(range(3, 63)), "labels": list(range(3, 63))}] * 8)
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            trainer.training_step(trainer.model, batch)
+        return sum(sizes.values())
+
+    assert kept_bytes(True) < 0.8 * kept_bytes(False)
+    assert not any(map(cpu_layers.is_rms_norm, tiny("gemma").modules()))  # which adds one to its weight
+    assert not any(map(cpu_layers.is_gated_mlp, tiny("gemma").modules()))  # which has another activation
