@@ -55,7 +55,7 @@ class FlatBlock:
     """A block's `forward`. The first block packs the hidden states, and the last one pads them again."""
 
     def __init__(self, block: nn.Module, arguments: FlatArguments, is_first: bool, is_last: bool) -> None:
-        self._forward, self._names = block.forward, _parameter_names(type(block))
+        self._forward, self._names = block.forward, _parameter_names(type(block).forward)
         self._arguments, self._is_first, self._is_last = arguments, is_first, is_last
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,8 +132,8 @@ def _flat_linear(forward: Call, packing: Packing, inputs: torch.Tensor) -> torch
 
 
 @cache
-def _parameter_names(kind: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+def _parameter_names(forward: Call) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def _mask_position(names: tuple[str, ...]) -> int:

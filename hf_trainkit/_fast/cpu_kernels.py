@@ -49,7 +49,7 @@ def dropout(inputs: torch.Tensor, rate: float) -> torch.Tensor:
     return inputs * draws.float().ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
 
 
-def dropout_layer(layer: nn.Dropout, inputs: torch.Tensor) -> torch.Tensor:
+def dropout_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     if layer.training and layer.p and not layer.inplace and apply_to(inputs):
         return dropout(inputs, layer.p)
     return nn.Dropout.forward(layer, inputs)

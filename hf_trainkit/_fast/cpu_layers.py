@@ -4,7 +4,6 @@ Most recent models copy these two layers word for word, so they are known by the
 """
 
 import inspect
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,11 +19,11 @@ _SILU = type(ACT2FN["silu"])
 
 
 def is_rms_norm(module: nn.Module) -> bool:
-    return "forward" not in vars(module) and _has_code_of(type(module), LlamaRMSNorm)
+    return _has_code_of(module, LlamaRMSNorm)
 
 
 def is_gated_mlp(module: Any) -> bool:
-    if "forward" in vars(module) or not _has_code_of(type(module), LlamaMLP):
+    if not _has_code_of(module, LlamaMLP):
         return False
     return (
         is_plain(module.act_fn, _SILU)
@@ -46,13 +45,15 @@ def gated_mlp(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     return _GatedProduct.apply(gate, up, layer.down_proj.weight).unflatten(0, hidden.shape[:-1])
 
 
-@cache
-def _has_code_of(kind: type[nn.Module], original: type[nn.Module]) -> bool:
-    def words(function: Any) -> tuple[object, ...] | None:
-        code = getattr(function, "__code__", None)
-        return code and (code.co_code, code.co_names, code.co_consts)
+def _has_code_of(module: nn.Module, original: type[nn.Module]) -> bool:
+    return "forward" not in vars(module) and _words(type(module).forward) == _words(
+        inspect.unwrap(original.forward)
+    )
 
-    return words(kind.forward) == words(inspect.unwrap(original.forward))
+
+def _words(function: Any) -> tuple[object, ...] | None:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts)
 
 
 def _stock_rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:

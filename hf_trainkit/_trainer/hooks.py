@@ -223,8 +223,9 @@ def _compute_loss(
     model, inputs = given.get("model"), given.get("inputs")
     inputs = dict(inputs) if isinstance(inputs, Mapping) else {}  # compute_loss may pop the labels
     with ExitStack() as contexts:
-        for subscriber in subscribers if isinstance(model, torch.nn.Module) else ():
-            contexts.enter_context(subscriber._around_loss(trainer, model, inputs))
+        if isinstance(model, torch.nn.Module):
+            for subscriber in subscribers:
+                contexts.enter_context(subscriber._around_loss(trainer, model, inputs))
         watchers = [watcher for subscriber in subscribers if (watcher := subscriber._loss_watcher(trainer))]
         outputs = contexts.enter_context(_outputs_of(model)) if watchers else []
         result = compute(*args, **kwargs)
