@@ -49,7 +49,8 @@ def _wandb_stays_in_tmp_path(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _precision_ends_with_its_test():
-    """transformers 4 keeps `bf16=True` in the environment, where the next Trainer finds it."""
+def _settings_end_with_their_test():
+    """transformers 4 keeps `bf16=True` and the compiler in the environment, where the next Trainer looks."""
     yield
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+    for name in ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE"):
+        os.environ.pop(name, None)

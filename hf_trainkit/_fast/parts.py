@@ -39,6 +39,13 @@ class Parts:
     def are_current(self) -> bool:
         return list(self._stack) == self._entries and self.model.get_output_embeddings() is self.head
 
+    def is_checkpointed(self) -> bool:
+        return any(
+            vars(part).get(name)
+            for part in self.modules
+            for name in ("gradient_checkpointing", "checkpoint_fn")
+        )
+
     def tied_table(self) -> nn.Embedding | None:
         """Return the input embeddings, if they are a plain table that shares the head's weight."""
         table = self.model.get_input_embeddings()

@@ -53,8 +53,10 @@ class Probe:
         expected = self._padded(inputs)
         needed, real = (route.packing(kept, FILLER) for kept in (tokens.needed, tokens.real))
         trial = BlockTrial(route.parts, needed, real, tokens, self._is_precise)
+        with swapped(route.parts.config, use_cache=False):  # A cache would grow with each try of a block.
+            error = self._attempt(Pass(inputs, trial.swaps(), 0, 0, padding).run)
         # A model that collects what its blocks give now gets too much, and may raise after the last one.
-        if isinstance(error := self._attempt(Pass(inputs, trial.swaps(), 0, 0, padding).run), Exception):
+        if isinstance(error, Exception):
             logger.debug("The pass that tried each block ended with %r.", error)
         if on_any_rank(trial.is_checkpointed, self._trainer.args):
             raise ProbeFailed("it does its gradient checkpointing by itself")
@@ -64,6 +66,10 @@ class Probe:
         objections = trial.objections()
         if has_extras:
             objections[Body.FLAT] = "it returns more than a loss and logits, as a router's loss needs"
+        if route.is_compiled and route.parts.is_checkpointed():
+            objections = dict.fromkeys(
+                Body, "a compiled model would recompute its checkpointed blocks padded"
+            )
         route.bodies[padding] = Body.WHOLE
         for body in (Body.FLAT, Body.LINEAR):
             objection = self._agree(objections.get(body)) or self._objection(

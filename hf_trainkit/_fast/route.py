@@ -109,7 +109,6 @@ class Route:
                 stand_in.is_probe = bool(probe_filler)
                 swaps[parts.model] = {"_loss_function": stand_in.loss}
             inputs["labels"], logits = stand_in.labels, stand_in.count
-        # A compiled graph recomputes what it has traced.
         swaps = swaps if self.is_compiled else through_checkpoints(swaps, parts)
         return Pass(inputs, swaps, positions, logits, tokens.padding)
 

@@ -121,7 +121,7 @@ def test_a_step_reads_nothing_back_from_the_device(tmp_path, monkeypatch, kind, 
     assert batch["input_ids"].is_meta
     # transformers itself asks once whether the mask is all ones, as it does on the padded path.
     asked = []
-    for owner, name in ((torch.Tensor, "all"), (masking_utils, "fast_all")):
+    for owner, name in ((torch, "all"), (torch.Tensor, "all"), (masking_utils, "fast_all")):
         monkeypatch.setattr(owner, name, lambda mask: asked.append(mask) or task == "causal", raising=False)
     fast = found.plan(batch)
     fast.run(trainer.model).loss.backward()

@@ -11,10 +11,10 @@ from tests.support.architectures import assert_same_training, route_of, skipped,
 
 CAUSAL = {
     "FLAT": "gpt2 llama qwen2 qwen3 mistral gemma gemma3_text phi phi3 gpt_neox opt olmo2 starcoder2 cohere "
-    "granite stablelm mixtral qwen3_moe",
+    "granite mixtral qwen3_moe",
     "LINEAR": "bloom mamba gpt_neo gpt_oss",
     # These have other attention code in each version of transformers.
-    "either": "gemma2 falcon gptj llama4_text",
+    "either": "stablelm gemma2 falcon gptj llama4_text",
 }
 ENCODERS = {
     "FLAT": "bert roberta xlm-roberta distilbert albert",
@@ -96,7 +96,7 @@ def test_settings_that_a_small_batch_does_not_show_are_exact(tmp_path, kind, cha
     assert skipped(assert_same_training(tmp_path, partial(tiny, kind, **changes)))[1] > 0.5
 
 
-@pytest.mark.parametrize("kind", ["convbert", "fnet"])
+@pytest.mark.parametrize("kind", ["convbert", "nystromformer"])
 def test_a_model_whose_padding_reaches_the_result_keeps_it(tmp_path, kind, caplog):
     build = partial(tiny, kind, "rows", initializer_range=0.01)
     assert skipped(assert_same_training(tmp_path, build, "rows", tolerance=0)) == (0, 0)

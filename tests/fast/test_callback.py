@@ -276,6 +276,15 @@ def test_a_compiled_model_skips_padding_in_few_graphs(tmp_path, kind, task):
 
 
 @pytest.mark.slow
+def test_a_compiled_model_with_checkpointing_skips_only_logits(tmp_path):
+    plain = outcome(trainer_for(tmp_path, llama(), fast=False))
+    options = {"torch_compile_backend": "eager", "gradient_checkpointing": True}
+    trainer = trainer_for(tmp_path, llama(), fast=True, **options)
+    torch.testing.assert_close(outcome(trainer), plain, atol=2e-5, rtol=2e-4)
+    assert route_of(trainer) == ("WHOLE", "SUPERVISED")
+
+
+@pytest.mark.slow
 def test_two_ranks_with_different_tokens_get_the_padded_paths_weights(tmp_path):
     kinds = ["ddp", "fsdp1", *["fsdp2"] * hasattr(Accelerator, "is_fsdp2")]
     code, output = run_on_two_ranks("-m", "tests.support.padding_free_ranks", tmp_path, *kinds)
