@@ -1,66 +1,68 @@
-"""Reply perplexity, and how many replies stop by themselves, after one short epoch.
+"""Whether `Chatbot(candidates=N)` keeps a bot on topic, by measures that its ranking never sees.
 
-python benchmarks/dialogue_quality.py TRAIN.jsonl VALID.jsonl
+python benchmarks/dialogue_quality.py BOT VALID.jsonl
+
+The bot answers one message of each dialogue twice, with one candidate and with N. A sentence encoder then
+compares each answer with what the person really said. It needs sentence-transformers.
 """
 
 import argparse
-import math
-import tempfile
+import time
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
+import numpy as np
+from scipy.stats import bootstrap
+from sentence_transformers import SentenceTransformer
 
-from hf_trainkit import DialogueCollator, encode_dialogues, read_chats, setup_dialogue
+from hf_trainkit import Chatbot, read_chats
+from hf_trainkit._finetune.habits import repeats_itself, which_are_copied
+from hf_trainkit._finetune.score import choose_exchanges
 
-
-@torch.no_grad()
-def reply_perplexity(model, collator, rows):
-    model.eval()
-    batches = [collator([row]) for row in rows]
-    counts = [int((batch["labels"] != -100).sum()) for batch in batches]
-    total = sum(model(**batch).loss.item() * count for batch, count in zip(batches, counts, strict=True))
-    return math.exp(total / sum(counts))
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def stops(model, tokenizer, messages):
-    """Sample a reply to the first three turns, and return whether it ends in <EOL> within 64 tokens."""
-    prompt = tokenizer.apply_chat_template(
-        messages[:3], add_generation_prompt=True, return_dict=True, return_tensors="pt"
-    )
-    sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "max_new_tokens": 64, "use_cache": True}
-    return model.generate(**prompt, **sampling)[0, -1].item() == tokenizer.convert_tokens_to_ids("<EOL>")
+def answer(loaded, exchanges, candidates):
+    """Return the replies, and the seconds that one takes."""
+    began, replies = time.process_time(), []
+    for seed, exchange in enumerate(exchanges):
+        bot = Chatbot(loaded.model, loaded.tokenizer, seed=seed, candidates=candidates)
+        bot.history = exchange.context[:-1]
+        replies.append(bot.reply(exchange.context[-1]["content"]))
+    return replies, (time.process_time() - began) / len(exchanges)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("train")
+    parser.add_argument("bot")
     parser.add_argument("valid")
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--dialogues", type=int, default=120)
+    parser.add_argument("--candidates", type=int, default=8)
     options = parser.parse_args()
 
-    model = AutoModelForCausalLM.from_pretrained(options.model)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    setup_dialogue(model, tokenizer)
-    collator = DialogueCollator(tokenizer, model)
-    valid = read_chats(options.valid).select(range(50))
-    valid_rows = encode_dialogues(valid, tokenizer)
-    before = reply_perplexity(model, collator, valid_rows)
-    with tempfile.TemporaryDirectory() as folder:
-        args = TrainingArguments(
-            folder,
-            num_train_epochs=1,
-            per_device_train_batch_size=4,
-            learning_rate=1e-4,
-            use_cpu=True,
-            save_strategy="no",
-            report_to="none",
+    exchanges = choose_exchanges(read_chats(options.valid), options.dialogues)
+    loaded, encoder = Chatbot.from_pretrained(options.bot), SentenceTransformer(ENCODER)
+    true = encoder.encode([exchange.reply for exchange in exchanges], normalize_embeddings=True)
+    similarities = []
+    for candidates in (1, options.candidates):
+        replies, seconds = answer(loaded, exchanges, candidates)
+        pairs = encoder.encode(replies, normalize_embeddings=True) @ true.T
+        similarities.append(pairs.diagonal())
+        others = pairs[~np.eye(len(pairs), dtype=bool)]
+        echoes = [
+            which_are_copied([reply], [turn["content"] for turn in exchange.context])[0]
+            for reply, exchange in zip(replies, exchanges, strict=True)
+        ]
+        print(
+            f"{candidates} candidates: similarity {pairs.diagonal().mean():.3f} to the real reply and "
+            f"{others.mean():.3f} to other dialogues', "
+            f"{np.mean([len(reply.split()) for reply in replies]):.1f} words, "
+            f"{sum(map(repeats_itself, replies))} repeat themselves, {sum(echoes)} echo the conversation, "
+            f"{seconds:.1f} CPU seconds a reply",
+            flush=True,
         )
-        rows = encode_dialogues(read_chats(options.train).select(range(200)), tokenizer)
-        Trainer(model, args, collator, rows).train()
-    after = reply_perplexity(model, collator, valid_rows)
-    set_seed(0)
-    stopped = sum(stops(model, tokenizer, row["messages"]) for row in valid)
-    print(f"reply perplexity {before:.1f} -> {after:.1f}; {stopped} of {len(valid)} replies stop")
+    gains = similarities[1] - similarities[0]
+    low, high = bootstrap([gains], np.mean, random_state=0).confidence_interval
+    dialogues = len({exchange.dialogue for exchange in exchanges})
+    print(f"Gain over {dialogues} dialogues: {gains.mean():.3f} (95% interval {low:.3f} to {high:.3f})")
 
 
 if __name__ == "__main__":

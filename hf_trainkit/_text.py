@@ -11,6 +11,16 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def said_by(name: str | None, text: str) -> str:
+    """Return "Ann: Lunch?". A name in the text, unlike one in a field, reaches the model in any template."""
+    return f"{' '.join(name.split())}: {text}" if name and name.strip() else text
+
+
+def in_bytes(size: float) -> str:
+    """Return "330 MB" or "4.2 GB"."""
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e7)}f} MB"
+
+
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     """Return "1 row" or "1,204 rows"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

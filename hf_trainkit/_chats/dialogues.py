@@ -1,18 +1,20 @@
 """The one step that every format shares: from threads of messages to dialogues of turns."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hf_trainkit._chats.options import Options
-from hf_trainkit._chats.redact import redact
-from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER
-from hf_trainkit._chats.threads import Message, Packed, Thread
+from hf_trainkit._chats.redact import find_private, pattern_of, redact, worth_a_look
+from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER, role_named
+from hf_trainkit._chats.threads import Cast, Message, Packed, Thread
+from hf_trainkit._text import said_by
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -23,6 +25,11 @@ _ROLES = (USER, ASSISTANT, SYSTEM)
 Turns = list[dict[str, str]]
 
 
+class _Speaker(NamedTuple):
+    role: str
+    prefix: str  # Of each turn, such as "Ann: ".
+
+
 class Dialogues:
     """The dialogues, held in Arrow chunks as a dataset holds them."""
 
@@ -31,7 +38,9 @@ class Dialogues:
     ) -> None:
         """`roles` gives, for each thread, the role of each of its speakers."""
         self.turn_count = self.redacted_turns = self.without_assistant = 0
-        self._options = options
+        self._options, self._words = options, pattern_of(options.redact_words)
+        self._masked_names: dict[str, str] = {}
+        self._mask_uses: Counter[str] = Counter()
         self._chunks: list[pa.ListArray] = []
         waiting: list[tuple[Thread, Mapping[str, str]]] = []
         size = 0
@@ -40,7 +49,8 @@ class Dialogues:
                 self._add_threads(waiting)
                 waiting, size = [], 0
             if thread.packed:
-                self._add(thread.packed, [cast.get(name, USER) for name in thread.packed.names], [0], False)
+                speakers = [self._speaker(thread, name, cast.get(name, USER)) for name in thread.packed.names]
+                self._add(thread.packed, speakers, [0], False)
             elif thread.messages:
                 waiting.append((thread, cast))
                 size += len(thread.messages)
@@ -53,27 +63,47 @@ class Dialogues:
         for chunk in self._chunks:
             yield from chunk.to_pylist()
 
+    def private_strings(self) -> dict[str, str]:
+        """Return the kind of each distinct key, phone number, e-mail address and link."""
+        columns = (chunk.values.field("content") for chunk in self._chunks)
+        texts = (text for column in columns for text in column.filter(worth_a_look(column)).to_pylist())
+        return {item.text: item.kind for text in texts for item in find_private(text)}
+
+    def _speaker(self, thread: Thread, name: str, role: str) -> _Speaker:
+        is_person = role == USER and (thread.cast == Cast.PEOPLE or not role_named(name))
+        if not (self._options.names and is_person):
+            return _Speaker(role, "")
+        if self._options.redacts and name not in self._masked_names:
+            # A contact that is not in the phone goes by its number, and two of them are still two people.
+            masked = redact(name, self._words)
+            self._mask_uses[masked] += 1
+            uses = self._mask_uses[masked]
+            self._masked_names[name] = masked if uses == 1 else f"{masked} {uses}"
+        return _Speaker(role, _storable(said_by(self._masked_names.get(name, name), "")))
+
     def _add_threads(self, threads: list[tuple[Thread, Mapping[str, str]]]) -> None:
         """Pack short threads together, as a call of Arrow for each would be slow."""
         messages: list[Message] = []
         speakers: list[int] = []
         names: list[str] = []
-        roles: list[str] = []
+        people: list[_Speaker] = []
         starts = []
         for thread, cast in threads:
             positions = {name: position for position, name in enumerate(cast, len(names))}
             speakers += [positions[message[1]] for message in thread.messages]
             names += cast
-            roles += cast.values()
+            people += [self._speaker(thread, name, role) for name, role in cast.items()]
             starts.append(len(messages))
             messages += thread.messages
         if messages:
             times = np.array([message[0] for message in messages], float)
             texts = pa.chunked_array([[_storable(message[2]) for message in messages]], pa.string())
             apart = np.repeat([thread.keep_turns for thread, _ in threads], np.diff([*starts, len(messages)]))
-            self._add(Packed(times, np.array(speakers), names, texts), roles, starts, apart)
+            self._add(Packed(times, np.array(speakers), names, texts), people, starts, apart)
 
-    def _add(self, packed: Packed, roles: list[str], starts: list[int], apart: np.ndarray | bool) -> None:
+    def _add(
+        self, packed: Packed, people: list[_Speaker], starts: list[int], apart: np.ndarray | bool
+    ) -> None:
         """Join each speaker's burst into a turn, and start a dialogue after each long silence.
 
         09:00 Ann  hi        user       hi\\nthere?
@@ -88,7 +118,8 @@ class Dialogues:
         opens_dialogue = np.r_[True, np.abs(np.diff(packed.times)) > self._options.gap_hours * 3600]
         opens_dialogue[starts] = True
         opens_turn = opens_dialogue | apart | np.r_[True, packed.speakers[1:] != packed.speakers[:-1]]
-        role_codes = np.array([_ROLES.index(role) for role in roles], np.int8)[packed.speakers]
+        role_codes = np.array([_ROLES.index(one.role) for one in people], np.int8)[packed.speakers]
+        prefixes = pa.array([one.prefix for one in people], pa.string())
         openings = np.flatnonzero(opens_dialogue)
         cuts = openings[np.unique(openings // _MESSAGES_PER_CHUNK, return_index=True)[1]]
         for first, end in pairwise([*cuts.tolist(), len(opens_turn)]):
@@ -96,13 +127,21 @@ class Dialogues:
             bursts = _grouped(pa.concat_arrays(packed.texts[: end - first].chunks), turns)
             packed.texts = packed.texts[end - first :]  # Frees each chunk as it is done with.
             dialogues = np.flatnonzero(opens_dialogue[first + turns])
-            self._store(role_codes[first + turns], pc.binary_join(bursts, "\n"), dialogues)
+            contents = self._redacted(pc.binary_join(bursts, "\n"))
+            if self._options.names:
+                contents = pc.binary_join_element_wise(
+                    prefixes.take(packed.speakers[first + turns]), contents, ""
+                )
+            self._store(role_codes[first + turns], contents, dialogues)
+
+    def _redacted(self, contents: pa.Array) -> pa.Array:
+        if not self._options.redacts:
+            return contents
+        masked = pa.array([redact(text, self._words) for text in contents.to_pylist()], pa.string())
+        self.redacted_turns += pc.sum(pc.not_equal(masked, contents)).as_py()
+        return masked
 
     def _store(self, role_codes: np.ndarray, contents: pa.Array, starts: np.ndarray) -> None:
-        if self._options.redact:
-            masked = pa.array([redact(text) for text in contents.to_pylist()], pa.string())
-            self.redacted_turns += pc.sum(pc.not_equal(masked, contents)).as_py()
-            contents = masked
         self.turn_count += len(contents)
         answered = np.logical_or.reduceat(role_codes == _ROLES.index(ASSISTANT), starts)
         self.without_assistant += int((~answered).sum())

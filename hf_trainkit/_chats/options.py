@@ -34,10 +34,20 @@ class Options:
     date_order: str | None = None
     encoding: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
+    names: bool = False
+    redact_words: tuple[str, ...] = ()
+
+    @property
+    def redacts(self) -> bool:
+        return bool(self.redact or self.redact_words)
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str) for name in self.assistant):
             raise ArgumentTypeError(f"assistant must be a name or a list of names, not {self.assistant!r}.")
+        if isinstance(self.redact, list | tuple | set):
+            raise ArgumentTypeError("redact is True or False. Pass a list of words to mask as redact_words=.")
+        if not all(isinstance(word, str) for word in self.redact_words):
+            raise ArgumentTypeError("redact_words must be a word or a list of words, each a string.")
         if not isinstance(self.gap_hours, SupportsFloat):
             raise ArgumentTypeError(f"gap_hours must be a number, not {self.gap_hours!r}.")
         if not self.gap_hours > 0:

@@ -58,6 +58,8 @@ def read_chats(
     date_order: str | None = None,
     encoding: str | None = None,
     columns: Mapping[str, str] | None = None,
+    names: bool = False,
+    redact_words: str | Sequence[str] | None = None,
 ) -> "Dataset":
     """Read chat exports or datasets into a dataset with one column, "messages", of role/content turns.
 
@@ -69,16 +71,18 @@ def read_chats(
             person present in every thread.
         format: The reader to use, such as "whatsapp". By default each file's content decides.
         gap_hours: A longer silence starts a new dialogue.
-        redact: Mask e-mail addresses, phone numbers and links, by pattern.
+        redact: Mask e-mail addresses, phone numbers, links and API keys, by pattern.
         date_order: "dmy", "mdy" or "ymd", for dates that can be read in several ways.
         encoding: For files without a byte-order mark that are not UTF-8.
         columns: A table's own headers, such as {"speaker": "Who", "text": "Said"}.
+        names: Start each turn of a person other than the assistant with their name, as in "Ann: Lunch?".
+        redact_words: Words and phrases of your own to mask. They turn `redact` on.
 
     Raises:
         ChatFormatError: A file is cut off, empty or unknown, or the assistant is not among the speakers.
     """
-    names = _listed(() if assistant is None else assistant)
-    options = Options(tuple(names), format, gap_hours, redact, date_order, encoding, columns or {})
+    wanted, words = (tuple(_listed(() if given is None else given)) for given in (assistant, redact_words))
+    options = Options(wanted, format, gap_hours, redact, date_order, encoding, columns or {}, names, words)
     chats = gather(path, options, progress=False)
     assistants = [name for (name, role), _ in chats.speakers.most_common() if role == ASSISTANT]
     logger.info(

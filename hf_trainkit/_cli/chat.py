@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, cast
 from hf_trainkit._chats.document import encoding_of
 from hf_trainkit._cli.chat_options import showable
 from hf_trainkit._log import get_logger
+from hf_trainkit._text import said_by
 
 if TYPE_CHECKING:
     from hf_trainkit._dialogue.chatbot import Chatbot
 
 logger = get_logger(__name__)
 
-_HELP = "/reset starts a new conversation. Ctrl-C stops a reply. Ctrl-D or /quit leaves."
+_HELP = "/reset starts anew. /as NAME changes who you are. Ctrl-C stops a reply. Ctrl-D or /quit leaves."
+_AS = "/as "
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -32,23 +34,30 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--seed", type=int, metavar="N", help="the same messages get the same replies")
     parser.add_argument("--max_new_tokens", type=int, metavar="N", help="the longest reply")
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--system", metavar="TEXT", help="a system message, in place of the bot's persona")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    parser.add_argument(
+        "--candidates",
+        type=int,
+        default=1,
+        metavar="N",
+        help="sample this many replies, and keep the one that belongs most to the conversation",
+    )
+    parser.add_argument(
+        "--as", dest="name", metavar="NAME", help="who you are, for a bot that was trained with --names"
+    )
     return parser
 
 
 def main(argv: list[str]) -> int:
     options = vars(build_parser().parse_args(argv))
-    from transformers.utils.logging import disable_progress_bar
-
     from hf_trainkit._dialogue.chatbot import Chatbot
+    from hf_trainkit._finetune.terminal import plain_if_redirected, transformers_bars
     from hf_trainkit._trainer.refusals import loading
 
-    if not sys.stdin.isatty():
-        disable_progress_bar()
-    name = options.pop("model")
-    with loading(name):
-        bot = Chatbot.from_pretrained(name, **options)
+    model, name = options.pop("model"), options.pop("name")
+    with loading(model), plain_if_redirected(), transformers_bars(shown=sys.stdin.isatty()):
+        bot = Chatbot.from_pretrained(model, **options)
     if isinstance(sys.stdin, io.TextIOWrapper):
         encoding = None if sys.stdin.isatty() else encoding_of(_waiting_input(sys.stdin))
         if encoding and not encoding.startswith("utf"):
@@ -57,9 +66,9 @@ def main(argv: list[str]) -> int:
             )
         sys.stdin.reconfigure(encoding=encoding, errors="replace", newline=None)
     if sys.stdin.isatty():
-        _converse(bot)
+        _converse(bot, name)
     else:
-        _answer_lines(bot)
+        _answer_lines(bot, name)
     return 0
 
 
@@ -73,14 +82,14 @@ def _waiting_input(stdin: io.TextIOWrapper) -> bytes:
     return data
 
 
-def _converse(bot: "Chatbot") -> None:
+def _converse(bot: "Chatbot", name: str | None) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  Importing it gives input() line editing and a history.
 
     print(_HELP)
     while True:
         try:
-            text = input("\nyou> ").strip()
+            text = input(showable(f"\n{name or 'you'}> ")).strip()
         except EOFError:
             print()
             return
@@ -92,18 +101,20 @@ def _converse(bot: "Chatbot") -> None:
         if text == "/reset":
             bot.reset()
             print("(a new conversation)")
+        elif text.startswith(_AS):
+            name = text.removeprefix(_AS).strip()
         elif text.startswith("/") and text[1:].isalpha():
             print(_HELP)
         elif text:
             try:
                 _write("bot> ")
-                bot.reply(text, on_text=lambda piece: _write(piece.replace("\n", "\n     ")))
+                bot.reply(said_by(name, text), on_text=lambda piece: _write(piece.replace("\n", "\n     ")))
                 print()
             except KeyboardInterrupt:
                 print("\n(stopped; the bot forgets this exchange)")
 
 
-def _answer_lines(bot: "Chatbot") -> None:
+def _answer_lines(bot: "Chatbot", name: str | None) -> None:
     """Print one line for each message, so that a script can pair them."""
     for line in sys.stdin:
         text = line.removeprefix("\ufeff").strip()
@@ -113,8 +124,10 @@ def _answer_lines(bot: "Chatbot") -> None:
             return
         if text == "/reset":
             bot.reset()
+        elif text.startswith(_AS):
+            name = text.removeprefix(_AS).strip()
         elif text:
-            _write(" ".join(filter(None, bot.reply(text).splitlines())) + "\n")
+            _write(" ".join(filter(None, bot.reply(said_by(name, text)).splitlines())) + "\n")
 
 
 def _write(text: str) -> None:

@@ -1,13 +1,18 @@
-"""The flags for reading chats, and the account of a read, shared by `prepare` and `finetune`."""
+"""The flags for reading chats, and the account of a read, shared by `prepare`, `finetune` and `score`."""
 
 import argparse
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hf_trainkit._chats import formats
+from hf_trainkit._chats.document import encoding_of
+from hf_trainkit._chats.errors import blaming_files
 from hf_trainkit._chats.options import COLUMN_KINDS, DATE_ORDERS, DEFAULT_GAP_HOURS, Options
 from hf_trainkit._chats.read import Chats, gather
+from hf_trainkit._chats.redact import describe
 from hf_trainkit._chats.speakers import ASSISTANT
+from hf_trainkit._errors import InputError
 from hf_trainkit._text import counted, printable
 
 if TYPE_CHECKING:
@@ -43,7 +48,9 @@ def add_chat_options(parser: argparse.ArgumentParser) -> None:
         metavar="HOURS",
         help="a longer silence starts a new dialogue (default: %(default)g)",
     )
-    group.add_argument("--redact", action="store_true", help="mask e-mail addresses, phone numbers and links")
+    group.add_argument(
+        "--redact", action="store_true", help="mask e-mail addresses, phone numbers, links and API keys"
+    )
     group.add_argument("--date_order", choices=DATE_ORDERS, help="how to read a date such as 01/02/03")
     group.add_argument("--encoding", help="for files that are not UTF-8, such as cp1252 (default: detected)")
     group.add_argument(
@@ -51,6 +58,17 @@ def add_chat_options(parser: argparse.ArgumentParser) -> None:
         type=_columns,
         metavar="KIND=HEADER,...",
         help=f"a table's own headers, such as speaker=Who,text=Said; the kinds are {', '.join(COLUMN_KINDS)}",
+    )
+    group.add_argument("--names", action="store_true", help="keep who said what in a group: 'Ann: Lunch?'")
+    group.add_argument(
+        "--redact_words",
+        action="extend",
+        nargs="+",
+        metavar="WORD",
+        help="--redact, and also mask these words or phrases",
+    )
+    group.add_argument(
+        "--redact_file", type=Path, metavar="FILE", help="the same, with one word or phrase on each line"
     )
 
 
@@ -67,7 +85,16 @@ def load_chats(namespace: argparse.Namespace) -> "Dataset":
 
 
 def read_and_report(namespace: argparse.Namespace) -> Chats:
-    options = Options(
+    options = reading_options(namespace)
+    chats = gather(namespace.data, options, progress=True)
+    for label, text in _account(chats, redacted=options.redacts):
+        print(f"{label:<11}{showable(text)}")
+    return chats
+
+
+def reading_options(namespace: argparse.Namespace) -> Options:
+    listed = _words_in(namespace.redact_file.expanduser()) if namespace.redact_file else []
+    return Options(
         assistant=tuple(namespace.assistant or ()),
         format=namespace.format,
         gap_hours=namespace.gap_hours,
@@ -75,11 +102,24 @@ def read_and_report(namespace: argparse.Namespace) -> Chats:
         date_order=namespace.date_order,
         encoding=namespace.encoding,
         columns=namespace.columns or {},
+        names=namespace.names,
+        redact_words=(*(namespace.redact_words or ()), *listed),
     )
-    chats = gather(namespace.data, options, progress=True)
-    for label, text in _account(chats, redacted=options.redact):
-        print(f"{label:<11}{showable(text)}")
-    return chats
+
+
+def _words_in(file: Path) -> list[str]:
+    fix = "Give --redact_file a UTF-8 text file with one word or phrase on each line."
+    with blaming_files(fix):
+        data = file.read_bytes()
+    # A wrong guess at a code page would leave a word unmasked, with no sign of it.
+    encoding = encoding_of(data)
+    try:
+        text = data.decode(encoding if encoding.startswith("utf") else "utf-8")
+    except UnicodeError:
+        raise InputError(f"{file} is not Unicode text. {fix}") from None
+    if not (words := [line for line in text.replace("\ufeff", "").splitlines() if line.strip()]):
+        raise InputError(f"{file} is empty. {fix}")
+    return words
 
 
 def showable(text: str) -> str:
@@ -111,4 +151,7 @@ def _account(chats: Chats, *, redacted: bool) -> list[tuple[str, str]]:
         lines.append(("Not used", f"the text in {', '.join(chats.unused)}"))
     if redacted:
         lines.append(("Redacted", counted(dialogues.redacted_turns, "turn")))
+    elif private := dialogues.private_strings():
+        found = describe(private.values())
+        lines.append(("Private", f"{found}. A bot can repeat what it learns; --redact masks these."))
     return lines

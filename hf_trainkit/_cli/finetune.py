@@ -76,6 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--prompts", nargs="+", metavar="TEXT", help="the messages that the sample replies answer")
     add("--replies_to_wandb", action="store_true", help="with --report_to wandb, send the sample replies too")
     add("--overwrite_output_dir", action="store_true", help="replace this command's earlier bot or run")
+    add("--system", metavar="TEXT", help="a persona: the system message of the bot's every conversation")
     return parser
 
 
@@ -102,6 +103,6 @@ def main(argv: list[str]) -> int:
     except ReportedByMain:
         return BAD_INPUT
     if is_main_process():
-        announce(outcome, settings.output_dir)
+        announce(outcome, settings.output_dir, names=options.names)
     leave_process_group()
     return _EXIT_CODES[type(outcome)]

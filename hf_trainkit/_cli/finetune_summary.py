@@ -2,16 +2,22 @@
 
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from hf_trainkit._cli.chat_options import showable
-from hf_trainkit._finetune.outcome import Diverged, Interrupted, Outcome, SavedBot
+from hf_trainkit._cli.score_text import examples, paragraph, table
+from hf_trainkit._finetune.outcome import Diverged, Interrupted, Outcome, SavedBot, is_worse
+from hf_trainkit._finetune.verdict import about_leaks, measures, verdict
+from hf_trainkit._text import in_bytes
+
+_EXAMPLES = 2
 
 
-def announce(outcome: Outcome, folder: Path) -> None:
+def announce(outcome: Outcome, folder: Path, *, names: bool) -> None:
     match outcome:
         case SavedBot():
-            print(showable(_about_bot(outcome, folder)), flush=True)
+            print(showable(_about_bot(outcome, folder, names)), flush=True)
         case Interrupted(step, steps, checkpoint):
             saved = f"Saved {checkpoint}. Run the same command to resume."
             print(showable(f"\nStopped at step {step:,} of {steps:,}. {saved}"), flush=True)
@@ -24,15 +30,31 @@ def announce(outcome: Outcome, folder: Path) -> None:
             print(showable(text), file=sys.stderr, flush=True)
 
 
-def _about_bot(bot: SavedBot, folder: Path) -> str:
+def _about_bot(bot: SavedBot, folder: Path, names: bool) -> str:
     kept = f" (the best checkpoint: step {bot.best_step:,} of {bot.steps:,})" if bot.best_step else ""
-    lines = [
+    perplexity = f"{bot.perplexity_before:,.1f} before, {bot.perplexity_after:,.1f} after"
+    scores = [(f"Perplexity on the {bot.scored_on} dialogues", perplexity)]
+    parts = [
         f"\nSaved the bot in {folder}{kept}.",
-        f"Perplexity on the {bot.scored_on} dialogues: "
-        f"{bot.perplexity_before:,.1f} before, {bot.perplexity_after:,.1f} after.",
-        *([f"\n{bot.replies}"] if bot.replies else []),
-        f"\nTalk to it:      hf-trainkit chat {shlex.quote(str(folder))}",
-        f"See the curves:  tensorboard --logdir {shlex.quote(bot.log_dir)}",
-        *([f"                 or open {bot.picture}"] if bot.picture else []),
+        bot.replies,
+        examples(bot.scores.examples[:_EXAMPLES]) if bot.scores else "",
+        table(scores + (measures(bot.scores) if bot.scores else [])),
+        paragraph(f"Verdict: {verdict(bot)}"),
+        paragraph(f"Private: {about_leaks(bot.leaks)}") if bot.leaks and bot.leaks.found else "",
+        "\n".join(f"{label:<17}{text}" for label, text in _next_steps(bot, folder, names)),
     ]
-    return "\n".join(lines)
+    return "\n\n".join(filter(None, parts))
+
+
+def _next_steps(bot: SavedBot, folder: Path, names: bool) -> Iterator[tuple[str, str]]:
+    quoted = shlex.quote(str(folder))
+    if is_worse(bot.perplexity_before, bot.perplexity_after):
+        yield "Find out why:", f"hf-trainkit doctor {quoted}"
+    else:
+        yield "Talk to it:", f"hf-trainkit chat {quoted}{' --as NAME' if names else ''}"
+    yield "See the curves:", f"tensorboard --logdir {shlex.quote(bot.log_dir)}"
+    if bot.picture:
+        yield "", f"or open {bot.picture}"
+    if bot.spare:
+        size = in_bytes(sum(bot.spare.values()))
+        yield "You may delete:", f"{', '.join(bot.spare)} in {folder} ({size}). The bot does not need them."

@@ -15,6 +15,7 @@ COMMANDS = {
     "demo": "train a small chatbot on bundled dialogues",
     "finetune": "train a chatbot on your own chats",
     "chat": "talk to a trained bot",
+    "score": "say how good a bot is, on held-out chats",
     "prepare": "turn chat exports into a messages file",
     "report": "write one page about a run, or compare several",
     "plot": "draw a run's train and eval curves",

@@ -4,19 +4,20 @@ import math
 import os
 import random
 from collections.abc import Callable
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_trainkit._dialogue.generation import Replier, Turn
+from hf_trainkit._dialogue.generation import MAX_NEW_TOKENS, Replier, Turn
+from hf_trainkit._dialogue.relevance import Ranker
 from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
 
 logger = get_logger(__name__)
 
-_MAX_NEW_TOKENS = 128
 # What `generate` takes for "not set". With others it warns when it does not sample.
 _GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
@@ -32,12 +33,13 @@ class Chatbot:
     out come from `model.generation_config`; if that does not sample, temperature is 0.7 and top_p 0.9.
 
     Args:
-        system: A system message, which is never dropped.
+        system: A system message, which is never dropped. It takes the place of the bot's saved persona.
         max_new_tokens: The longest reply. At most half of what the model accepts.
         temperature: 0 always takes the likeliest token.
         top_k: Sample among this many tokens; 0 for all.
         top_p: Sample among the likeliest tokens that hold this share of the probability.
         seed: Gives the same replies to the same messages, and leaves torch's random state alone.
+        candidates: Sample this many replies, and keep the one that belongs most to the conversation.
 
     Attributes:
         history: The role/content turns that the bot still remembers.
@@ -57,14 +59,21 @@ class Chatbot:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        candidates: int = 1,
     ) -> None:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
+        if not isinstance(candidates, Integral) or candidates < 1:
+            raise InputError(f"candidates must be a whole number, 1 or more, but is {candidates!r}.")
+        if candidates > 1 and temperature == 0:
+            raise InputError(
+                "At temperature 0 all candidates are the same. Raise it, or leave out candidates."
+            )
         self.model, self.tokenizer = model, tokenizer
         self._sampling = _sampling_options(temperature, top_k, top_p)
         configured = getattr(getattr(model, "generation_config", None), "max_new_tokens", None)
-        self._replier = Replier(model, tokenizer, max_new_tokens or configured or _MAX_NEW_TOKENS)
-        self._system, self._seed = system, seed
+        self._replier = Replier(model, tokenizer, max_new_tokens or configured or MAX_NEW_TOKENS)
+        self._system, self._seed, self._candidates = system, seed, int(candidates)
         self.reset()
         # A template that refuses these roles should say so now, not after the first message.
         self._replier.prompt([*self.history, {"role": "user", "content": "Hi"}])
@@ -74,19 +83,11 @@ class Chatbot:
         cls, path: str | os.PathLike[str], *, device: str | torch.device | None = None, **options: Any
     ) -> Self:
         """Load a saved bot, a checkpoint or a Hub model, by default onto a GPU if there is one."""
-        name = os.path.expanduser(path)
-        _check_folder(name)
-        device = _usable_device(device)
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        loader = AutoModelForCausalLM
-        if os.path.isfile(os.path.join(name, "adapter_config.json")):
-            # Unlike transformers, peft first makes room for the new tokens in the base model.
-            loader = import_peft().AutoPeftModelForCausalLM
-        model = loader.from_pretrained(name, dtype=torch.float32 if device.type == "cpu" else "auto")
-        return cls(model.to(device), tokenizer, **options)
+        model = load_model(path, device)
+        return cls(model, AutoTokenizer.from_pretrained(os.path.expanduser(path)), **options)
 
     def reply(self, text: str, *, on_text: Callable[[str], object] | None = None) -> str:
-        """Return the answer to `text`. `on_text` gets it piece by piece, as it is written.
+        """Return the answer to `text`. `on_text` gets it piece by piece, or whole with `candidates`.
 
         If this is interrupted, the history stays as it was.
         """
@@ -99,7 +100,14 @@ class Chatbot:
             kept = len(prompt.messages[-1]["content"])
             logger.warning("The message is too long, so the bot reads only its last %d characters.", kept)
         seed = None if self._seed is None else self._seeds.getrandbits(63)
-        (reply,) = self._replier.reply([prompt], seed=seed, on_text=on_text, **self._sampling)
+        if self._candidates == 1:
+            (reply,) = self._replier.reply([prompt], seed=seed, on_text=on_text, **self._sampling)
+        else:
+            system = [message for message in prompt.messages[:1] if message["role"] == "system"]
+            ranker = Ranker(self.model, self.tokenizer, self._replier, system)
+            reply = ranker.best_of(self._candidates, prompt, seed=seed, **self._sampling)
+            if on_text:
+                on_text(reply.text)
         self.history = [*prompt.messages, {"role": "assistant", "content": reply.text}]
         return reply.text
 
@@ -107,6 +115,17 @@ class Chatbot:
         """Start a new conversation."""
         self.history = [{"role": "system", "content": self._system}] if self._system else []
         self._seeds = random.Random(self._seed)
+
+
+def load_model(path: str | os.PathLike[str], device: str | torch.device | None) -> Any:
+    name = os.path.expanduser(path)
+    _check_folder(name)
+    device = _usable_device(device)
+    loader = AutoModelForCausalLM
+    if os.path.isfile(os.path.join(name, "adapter_config.json")):
+        # Unlike transformers, peft first makes room for the new tokens in the base model.
+        loader = import_peft().AutoPeftModelForCausalLM
+    return loader.from_pretrained(name, dtype=torch.float32 if device.type == "cpu" else "auto").to(device)
 
 
 def import_peft() -> Any:

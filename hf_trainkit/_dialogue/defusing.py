@@ -1,6 +1,7 @@
 """Keeping the spelling of a special token, met inside a message, from being read as that token."""
 
 import json
+import re
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -18,15 +19,21 @@ AS_TEXT_MACRO = """\
 {%- endmacro -%}
 """
 
-_GUARD_TITLE = "{#- hf_trainkit guard, format 1: special tokens inside a message stay text. -#}\n"
+_GUARD_TITLE = "{#- hf_trainkit guard, format 2: special tokens inside a message stay text. -#}\n"
+_GUARD_END = "{%- set messages = guarded.messages %}\n"
+_FIRST_GUARD = re.compile(rf"\{{#- hf_trainkit guard, format 1: .*?\n{re.escape(_GUARD_END)}", re.DOTALL)
+# llama.cpp's Jinja has no dict(), so that is kept for a message with further fields.
 _GUARD_LOOP = """\
 {%- set guarded = namespace(messages=[]) -%}
 {%- for message in messages -%}
-    {%- set safe = dict(message, content=as_text(message.content)) if message.content is string
-        else message -%}
+    {%- set is_risky = message.content is string and as_text(message.content) != message.content -%}
+    {%- if is_risky and message | length == 2 -%}
+        {%- set safe = {"role": message.role, "content": as_text(message.content)} -%}
+    {%- else -%}
+        {%- set safe = dict(message, content=as_text(message.content)) if is_risky else message -%}
+    {%- endif -%}
     {%- set guarded.messages = guarded.messages + [safe] -%}
 {%- endfor -%}
-{%- set messages = guarded.messages %}
 """
 
 
@@ -52,24 +59,41 @@ def runs_into(first: str, second: str) -> bool:
     return any(second.startswith(first[start:]) for start in range(1, len(first)))
 
 
+def jinja_literal(value: object) -> str:
+    """Characters stand as they are, because llama.cpp's Jinja cannot read an escape by number."""
+    return json.dumps(value, ensure_ascii=False)
+
+
 def jinja_settings(settings: dict[str, Any]) -> str:
-    literal = json.dumps(settings, ensure_ascii=False).replace(WORD_JOINER, "\\u2060")
-    return f"{{%- set dialogue = {literal} -%}}\n"
+    return f"{{%- set dialogue = {jinja_literal(settings)} -%}}\n"
+
+
+def replace_template(tokenizer: PreTrainedTokenizerBase, template: str) -> None:
+    """Leave a tokenizer's other named templates, such as one for tools, as they are."""
+    named = tokenizer.chat_template
+    tokenizer.chat_template = named | {"default": template} if isinstance(named, dict) else template
 
 
 def guard_own_template(tokenizer: PreTrainedTokenizerBase) -> None:
     """Make a model's own template safe for any text. Other text is encoded as before."""
     template = tokenizer.get_chat_template()
-    if template.startswith(_GUARD_TITLE):
+    if _GUARD_TITLE in template or _FIRST_GUARD.search(template):
         return
     if hasattr(tokenizer, "sanitize_control_tokens") and tokenizer.is_fast:
         # Recent transformers can do it, with the template untouched, and saves the switch.
         tokenizer.sanitize_control_tokens = True
         return
+    replace_template(tokenizer, _guard(tokenizer) + template)
+
+
+def upgrade_guard(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Replace a guard of format 1, which llama.cpp cannot read."""
+    replace_template(tokenizer, _FIRST_GUARD.sub(lambda _: _guard(tokenizer), tokenizer.get_chat_template()))
+
+
+def _guard(tokenizer: PreTrainedTokenizerBase) -> str:
     settings = jinja_settings({"defuse": replacements(list(special_tokens(tokenizer).values()))})
-    guarded = _GUARD_TITLE + settings + AS_TEXT_MACRO + _GUARD_LOOP + template
-    named = tokenizer.chat_template
-    tokenizer.chat_template = named | {"default": guarded} if isinstance(named, dict) else guarded
+    return _GUARD_TITLE + settings + AS_TEXT_MACRO + _GUARD_LOOP + _GUARD_END
 
 
 def _broken(token: str) -> str:

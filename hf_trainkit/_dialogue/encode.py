@@ -14,11 +14,11 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
-from hf_trainkit._dialogue.encoding_report import fault_count, report
-from hf_trainkit._dialogue.own_template import OwnTemplateEncoder
+from hf_trainkit._dialogue.alternation import SILENT_USER, Dialogue
+from hf_trainkit._dialogue.encoding_report import change_count, report
+from hf_trainkit._dialogue.own_template import turn_encoder_of
 from hf_trainkit._dialogue.rows import SHAPE, messages_of
-from hf_trainkit._dialogue.template import DialogueTemplate
-from hf_trainkit._dialogue.turns import Dialogue, Encoded, MarkerEncoder, TurnEncoder
+from hf_trainkit._dialogue.turns import Encoded, TurnEncoder
 from hf_trainkit._dialogue.windows import SHORTEST_WINDOW, EncodedRow, Windows, label
 from hf_trainkit._errors import InputError
 from hf_trainkit._trainer.labels import IGNORED
@@ -44,7 +44,8 @@ def encode_dialogues(
     "system". A dialogue over `max_length` tokens (the model's limit by default) becomes several rows, which
     between them supervise each reply once. What is cut or skipped is logged.
     """
-    turn_encoder = _turn_encoder_of(tokenizer)
+    _check_tokenizer(tokenizer)
+    turn_encoder = turn_encoder_of(tokenizer)
     max_length = _checked_length(max_length, tokenizer)
     if not isinstance(train_on, str) or (turn_encoder.roles and train_on not in ("all", *turn_encoder.roles)):
         roles = ", ".join(turn_encoder.roles or ["assistant"])
@@ -96,7 +97,7 @@ class _Encoder:
         rows = self.encode(
             [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)], indices[0]
         )
-        if (cuts := fault_count(self._counts) + self._counts["long"]) and cuts >= 2 * self._reported:
+        if (cuts := change_count(self._counts)) and cuts >= 2 * self._reported:
             self._reported = cuts
             self.report(" so far")
         return {name: [getattr(row, name) for row in rows] for name in EncodedRow._fields}
@@ -105,9 +106,10 @@ class _Encoder:
         report(self._counts, f"Encoding{self._of_split}{when}", self._max_length, self._train_on)
 
     def _encode(self, batch: Sequence[Any]) -> list[EncodedRow]:
-        dialogues = [messages_of(row, self._turn_encoder.roles) for row in batch]
+        turn_encoder = self._turn_encoder
+        dialogues = [turn_encoder.fit(messages_of(row, turn_encoder.roles), self._counts) for row in batch]
         kept = [(messages, replies) for messages in dialogues if (replies := self._replies(messages))]
-        encoded = self._turn_encoder.encode([messages for messages, _ in kept])
+        encoded = turn_encoder.encode([messages for messages, _ in kept])
         rows = [row for pair, whole in zip(kept, encoded, strict=True) for row in self._rows(*pair, whole)]
         self._counts.update(
             dialogues=len(dialogues),
@@ -119,9 +121,10 @@ class _Encoder:
         return rows
 
     def _replies(self, messages: Dialogue) -> list[int]:
+        roles = {turn: message["role"] for turn, message in enumerate(messages) if message is not SILENT_USER}
         if self._train_on == "all":
-            return [turn for turn, message in enumerate(messages) if message["role"] != "system"]
-        return [turn for turn, message in enumerate(messages) if message["role"] == self._train_on]
+            return [turn for turn, role in roles.items() if role != "system"]
+        return [turn for turn, role in roles.items() if role == self._train_on]
 
     def _rows(self, messages: Dialogue, replies: list[int], whole: Encoded) -> Iterable[EncodedRow]:
         shown = [turn for turn in replies if whole.spans[turn][0] < whole.spans[turn][1]]
@@ -194,15 +197,13 @@ def _check_columns(names: list[str] | None) -> None:
         )
 
 
-def _turn_encoder_of(tokenizer: PreTrainedTokenizerBase) -> TurnEncoder:
+def _check_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TypeError(
             f"encode_dialogues takes dialogues, then a tokenizer. Received: {type(tokenizer).__name__}"
         )
     if not tokenizer.chat_template:
         raise InputError("This tokenizer has no chat template. Call setup_dialogue(model, tokenizer) first.")
-    template = DialogueTemplate.of(tokenizer)
-    return MarkerEncoder(tokenizer, template) if template else OwnTemplateEncoder(tokenizer)
 
 
 def _checked_length(max_length: Any, tokenizer: PreTrainedTokenizerBase) -> int | None:

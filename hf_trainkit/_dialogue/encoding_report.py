@@ -9,6 +9,15 @@ from hf_trainkit._trainer.ranks import is_main_process
 logger = get_logger(__name__)
 
 # The key of a count, what is counted, and what happened to it.
+_FITTED = (
+    ("merged_turns", ("turn",), "merged into the one before, because the chat template wants strict turns"),
+    ("opening_replies", ("dialogue",), "opened by the assistant, and given an empty user turn first"),
+    (
+        "moved_systems",
+        ("system prompt",),
+        "moved into the user's first turn, as the template has no such role",
+    ),
+)
 _FAULTS = (
     ("skipped", ("dialogue",), "skipped, with no message to supervise for train_on={train_on!r}"),
     ("split_replies", ("reply", "replies"), "longer than a row, and supervised in pieces"),
@@ -19,8 +28,8 @@ _FAULTS = (
 )
 
 
-def fault_count(counts: Counter[str]) -> int:
-    return sum(counts[key] for key, *_ in _FAULTS)
+def change_count(counts: Counter[str]) -> int:
+    return counts["long"] + sum(counts[key] for key, *_ in _FITTED + _FAULTS)
 
 
 def report(counts: Counter[str], subject: str, max_length: int | None, train_on: str) -> None:
@@ -37,7 +46,7 @@ def report(counts: Counter[str], subject: str, max_length: int | None, train_on:
         lines.append(f"{counted(counts['unused_messages'], 'message')} left out, in no reply's window")
     lines += [
         f"{counted(counts[key], *noun)} {what.format(train_on=train_on)}"
-        for key, noun, what in _FAULTS
+        for key, noun, what in _FITTED + _FAULTS
         if counts[key]
     ]
-    (logger.warning if fault_count(counts) else logger.info)("\n  ".join(lines))
+    (logger.warning if any(counts[key] for key, *_ in _FAULTS) else logger.info)("\n  ".join(lines))

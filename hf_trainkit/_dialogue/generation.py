@@ -1,5 +1,7 @@
 """From conversations to replies: what Chatbot and SampleRepliesCallback share."""
 
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -7,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from jinja2 import TemplateError
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from hf_trainkit._data.randomness import preserved_random_state
+from hf_trainkit._dialogue.alternation import TurnRules
 from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._trainer.generating import with_attention_masks
@@ -22,6 +25,7 @@ _BLANK_TOKENS_ALLOWED = 2
 _HALF_A_CHARACTER = "\ufffd"
 # For a model whose generation config does not sample. Small ones repeat themselves without it.
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+MAX_NEW_TOKENS = 128
 
 
 class Prompt(NamedTuple):
@@ -48,14 +52,29 @@ def why_it_cannot_chat(model: Any, tokenizer: Any) -> str | None:
     return None
 
 
+def store_sampling(model: Any) -> None:
+    """Write the settings that a chat uses into the generation config, where other programs find them."""
+    config = model.generation_config
+    config.update(**_sampling_for(config))
+    limit = length_limit(model).tokens
+    config.max_new_tokens = min(config.max_new_tokens or MAX_NEW_TOKENS, limit // 2 if limit else sys.maxsize)
+
+
+def _sampling_for(config: GenerationConfig) -> dict[str, Any]:
+    return {} if config.do_sample else _SAMPLING | {"top_k": 50 if config.top_k is None else config.top_k}
+
+
 class Replier:
     """Writes the assistant's next turn: never an empty one, and never past its end."""
 
-    def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, max_new_tokens: int, max_length: int | None = None
+    ) -> None:
         if reason := why_it_cannot_chat(model, tokenizer):
             raise InputError(f"This model cannot chat. {reason}")
         self._model, self._tokenizer = model, tokenizer
-        limit = length_limit(model).tokens
+        self._rules = TurnRules.of(tokenizer)
+        limit = max_length or length_limit(model).tokens
         self.max_new_tokens = min(max_new_tokens, limit // 2) if limit else max_new_tokens
         self._prompt_room = limit - self.max_new_tokens if limit else None
         ends = model.generation_config.eos_token_id
@@ -86,8 +105,7 @@ class Replier:
         **options: Any,
     ) -> list[Reply]:
         """Reply to a batch. `options` go to `generate`, and `on_text` streams a batch of one."""
-        if not self._model.generation_config.do_sample:
-            options = _SAMPLING | options
+        options = _sampling_for(self._model.generation_config) | options
         device = self._model.device
         width = max(len(prompt.ids) for prompt in prompts)
         pad = min(self._stops)
@@ -135,7 +153,10 @@ class Replier:
         try:
             # Only when it tokenizes does the template keep a typed special token from ending a turn.
             return self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False, tokenizer_kwargs={"verbose": False}
+                self._rules.fit(messages, Counter()),
+                add_generation_prompt=True,
+                return_dict=False,
+                tokenizer_kwargs={"verbose": False},
             )
         except TemplateError as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from error

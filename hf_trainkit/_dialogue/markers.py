@@ -36,7 +36,9 @@ def plan_template(
             f"Use a spelling in brackets, such as {EOL!r}."
         )
     if present:
-        return DialogueTemplate(speakers, eol, present.bos, present.space, replacements(tokens))
+        return DialogueTemplate(
+            speakers, eol, present.bos, present.space, replacements(tokens), present.system
+        )
     return DialogueTemplate(speakers, eol, _opening(tokenizer), _space(tokenizer), replacements(tokens))
 
 

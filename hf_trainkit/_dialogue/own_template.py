@@ -2,14 +2,17 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import cast
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from hf_trainkit._dialogue.alternation import Dialogue, TurnRules
 from hf_trainkit._dialogue.defusing import special_tokens
-from hf_trainkit._dialogue.turns import Dialogue, Encoded
+from hf_trainkit._dialogue.template import DialogueTemplate
+from hf_trainkit._dialogue.turns import Encoded, MarkerEncoder, TurnEncoder
 from hf_trainkit._errors import InputError
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's inner use.
@@ -17,6 +20,11 @@ _SANITIZER_MARKS = "[\U000f0000\U000f0001]"  # transformers takes these out of a
 _EXCHANGE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 Spans = list[tuple[int, int]]
+
+
+def turn_encoder_of(tokenizer: PreTrainedTokenizerBase) -> TurnEncoder:
+    template = DialogueTemplate.of(tokenizer)
+    return MarkerEncoder(tokenizer, template) if template else OwnTemplateEncoder(tokenizer)
 
 
 class OwnTemplateEncoder:
@@ -38,7 +46,15 @@ class OwnTemplateEncoder:
                 "To replace it, set tokenizer.chat_template = None and call setup_dialogue."
             ) from error
         self.bos = opening if opening == [tokenizer.bos_token_id] else []
-        self.needs_user_first = not self._renders(_EXCHANGE[1:])
+        self._rules = TurnRules.of(tokenizer)
+        self.needs_user_first = self._rules.needs_user_first
+
+    def fit(self, messages: Dialogue, counts: Counter[str]) -> Dialogue:
+        return self._rules.fit(messages, counts)
+
+    def marker_ids(self) -> list[int]:
+        """Return the added tokens that the template writes around messages."""
+        return sorted(self._control_ids.intersection(self.probe()[1]))
 
     def probe(self) -> tuple[int | None, list[int]]:
         """Return the id that ends a reply, and all the ids of a short dialogue."""
@@ -113,8 +129,8 @@ class OwnTemplateEncoder:
                 self._ids([*messages[:turn], message | {"content": word}, *messages[turn + 1 :]])
                 for word in ("x", "y")
             ]
-            start = min(_shared(ids, other) for other in others)
-            after = min(_shared(ids[start:][::-1], other[start:][::-1]) for other in others)
+            start = min(shared_length(ids, other) for other in others)
+            after = min(shared_length(ids[start:][::-1], other[start:][::-1]) for other in others)
             spans.append(None if others[0] == others[1] else (start, len(ids) - after))
         return spans
 
@@ -138,13 +154,6 @@ class OwnTemplateEncoder:
     def _render(self, messages: Dialogue) -> str:
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
 
-    def _renders(self, messages: Dialogue) -> bool:
-        try:
-            self._render(messages)
-        except TemplateError:
-            return False
-        return True
-
     def _ids(self, messages: Dialogue) -> list[int]:
         ids = self._tokenizer.apply_chat_template(
             messages, return_dict=False, tokenizer_kwargs={"verbose": False}
@@ -158,7 +167,7 @@ def _in_tokens(characters: Spans, offsets: Spans) -> list[tuple[int, int] | None
     return [(bisect_right(ends, start), bisect_left(starts, end)) for start, end in characters]
 
 
-def _shared(one: list[int], other: list[int]) -> int:
+def shared_length(one: list[int], other: list[int]) -> int:
     """Return the length of the common beginning."""
     return next(
         (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other))

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hf_trainkit._dialogue.turns import Dialogue
+from hf_trainkit._dialogue.alternation import Dialogue
 from hf_trainkit._errors import InputError
 
 # A tokenizer takes a message whole, and needs many times its size in memory.

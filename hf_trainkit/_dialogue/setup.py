@@ -1,15 +1,17 @@
 """Giving a language model and its tokenizer what a dialogue needs: speakers, and an end to each turn."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_trainkit._dialogue.defusing import guard_own_template
+from hf_trainkit._dialogue.defusing import guard_own_template, upgrade_guard
 from hf_trainkit._dialogue.embeddings import related_ids, row_count, start_rows
 from hf_trainkit._dialogue.markers import EOL, PAD, plan_template, spare_token, token_ids
 from hf_trainkit._dialogue.own_template import OwnTemplateEncoder
-from hf_trainkit._dialogue.template import DialogueTemplate
+from hf_trainkit._dialogue.persona import checked_persona, give_own_template_a_persona
+from hf_trainkit._dialogue.template import FORMAT, DialogueTemplate
 from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._log import get_logger
@@ -25,6 +27,7 @@ def setup_dialogue(
     *,
     speakers: Mapping[str, str] | None = None,
     eol_token: str = EOL,
+    system: str | None = None,
 ) -> None:
     """Prepare a causal language model and its tokenizer for dialogues, in place.
 
@@ -33,8 +36,12 @@ def setup_dialogue(
     Adds those tokens and `<|system|>`, a pad token, a chat template, and a generation config that stops at
     the end of a turn. `speakers` maps roles to tokens, to respell these or to add more. A model with its own
     chat template keeps it and gets no new token. A second call changes nothing.
+
+    `system` is a persona: the template uses it in every conversation that has no system message of its
+    own. An empty one removes a persona, or the identity that a model's own template supplies.
     """
     _check_arguments(model, tokenizer, speakers, eol_token)
+    system = None if system is None else checked_persona(system)
     if tokenizer.chat_template and not DialogueTemplate.of(tokenizer):
         if speakers or eol_token != EOL:
             _warn(
@@ -44,10 +51,24 @@ def setup_dialogue(
         stops = _keep_own_template(tokenizer)
     else:
         stops = _install(model, tokenizer, plan_template(tokenizer, speakers or {}, eol_token))
+    if system is not None:
+        upgrade_template(tokenizer)
+        if template := DialogueTemplate.of(tokenizer):
+            tokenizer.chat_template = replace(template, system=system).jinja()
+        else:
+            give_own_template_a_persona(tokenizer, system)
     _configure_generation(model, tokenizer, stops)
     # encode_dialogues sees only the tokenizer.
     if limit := length_limit(model).tokens:
         tokenizer.model_max_length = min(limit, tokenizer.model_max_length)
+
+
+def upgrade_template(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Rewrite what an earlier release put into the template in the newest format. The ids stay the same."""
+    if template := DialogueTemplate.of(tokenizer):
+        tokenizer.chat_template = replace(template, format=FORMAT).jinja()
+    else:
+        upgrade_guard(tokenizer)
 
 
 def dialogue_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -1,4 +1,8 @@
-"""The chat template that `setup_dialogue` writes, which is also where its settings are stored."""
+"""The chat template that `setup_dialogue` writes, which is also where its settings are stored.
+
+Format 1 spelled the word joiner as an escape, which llama.cpp cannot read, and had no default system
+message. Both formats give the same ids.
+"""
 
 import json
 import re
@@ -6,9 +10,15 @@ from dataclasses import asdict, dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_trainkit._dialogue.defusing import AS_TEXT_MACRO, defuse, jinja_settings
+from hf_trainkit._dialogue.defusing import AS_TEXT_MACRO, WORD_JOINER, defuse, jinja_settings
 
-_TITLE = "{#- hf_trainkit dialogue, format 1: speaker token, text, end-of-turn token. -#}\n"
+FORMAT = 2
+_TITLE = "{#- hf_trainkit dialogue, format %d: speaker token, text, end-of-turn token. -#}\n"
+_DEFAULT_SYSTEM = """\
+{%- if dialogue.system and messages and messages[0].role != "system" -%}
+    {%- set messages = [{"role": "system", "content": dialogue.system}] + messages -%}
+{%- endif -%}
+"""
 _BODY = """\
 {{- dialogue.bos -}}
 {%- for message in messages -%}
@@ -30,7 +40,7 @@ _BODY = """\
 {%- if add_generation_prompt -%}
     {{- dialogue.speakers.assistant -}}
 {%- endif -%}"""
-_SETTINGS = re.compile(re.escape(_TITLE) + r"\{%- set dialogue = (.*) -%\}\n")
+_SETTINGS = re.compile(r"\{#- hf_trainkit dialogue, format ([12]): .*\n\{%- set dialogue = (.*) -%\}\n")
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ class DialogueTemplate:
     bos: str
     space: str
     defuse: list[list[str]]
+    system: str = ""  # For a conversation that has no system message.
+    format: int = FORMAT
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase) -> "DialogueTemplate | None":
@@ -54,7 +66,7 @@ class DialogueTemplate:
         if not isinstance(source, str) or not (match := _SETTINGS.match(source)):
             return None
         try:
-            template = cls(**json.loads(match[1]))
+            template = cls(**json.loads(match[2]), format=int(match[1]))
         except (TypeError, ValueError):
             return None
         return template if template.jinja() == source else None
@@ -64,10 +76,20 @@ class DialogueTemplate:
         return [*self.speakers.values(), self.eol]
 
     def jinja(self) -> str:
-        return _TITLE + jinja_settings(asdict(self)) + AS_TEXT_MACRO + _BODY
+        settings = asdict(self)
+        title = _TITLE % settings.pop("format")
+        if self.format == 1:
+            del settings["system"]
+            return title + jinja_settings(settings).replace(WORD_JOINER, "\\u2060") + AS_TEXT_MACRO + _BODY
+        return title + jinja_settings(settings) + AS_TEXT_MACRO + _DEFAULT_SYSTEM + _BODY
+
+    def with_system(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        if self.system and messages and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.system}, *messages]
+        return messages
 
     def render(self, messages: list[dict[str, str]]) -> str:
-        """Return what the Jinja renders, many times faster."""
+        """Return what the Jinja renders for the result of `with_system`, many times faster."""
         parts = [self.bos]
         for message in messages:
             text = message["content"]

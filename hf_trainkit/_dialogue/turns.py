@@ -1,15 +1,15 @@
 """From messages to token ids, and to where each message lies among them."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
+from hf_trainkit._dialogue.alternation import Dialogue
 from hf_trainkit._dialogue.markers import plain_ids, token_ids
 from hf_trainkit._dialogue.template import DialogueTemplate
 from hf_trainkit._errors import InputError
-
-Dialogue = list[dict[str, Any]]
 
 
 class Encoded(NamedTuple):
@@ -30,6 +30,9 @@ class TurnEncoder(Protocol):
     bos: list[int]
     needs_user_first: bool
 
+    def fit(self, messages: Dialogue, counts: Counter[str]) -> Dialogue:
+        """Return the turns as the template needs them, and count what that changes."""
+
     def encode(self, dialogues: list[Dialogue]) -> list[Encoded]: ...
 
     def select(self, messages: Dialogue, whole: Encoded, turns: Sequence[int]) -> Encoded:
@@ -47,6 +50,9 @@ class MarkerEncoder:
         self._tokenizer = tokenizer
         self._template = template
         self._eol = token_ids(tokenizer, [template.eol])[0]
+
+    def fit(self, messages: Dialogue, counts: Counter[str]) -> Dialogue:
+        return self._template.with_system(messages)
 
     def encode(self, dialogues: list[Dialogue]) -> list[Encoded]:
         rows = self._tokenize([self._template.render(messages) for messages in dialogues])

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from hf_trainkit._dialogue.turns import Dialogue, Encoded, TurnEncoder
+from hf_trainkit._dialogue.alternation import Dialogue
+from hf_trainkit._dialogue.turns import Encoded, TurnEncoder
 from hf_trainkit._trainer.labels import IGNORED
 
 SHORTEST_WINDOW = 4  # A start token, a speaker, a token of context and one to supervise.

@@ -41,11 +41,9 @@ def split_dialogues(dialogues: Dataset, share: float | None, train_on: str) -> S
     """Hold out whole dialogues, the same ones every time. Copies of a dialogue stay on one side."""
     copies: dict[bytes, list[int]] = defaultdict(list)
     supervised: dict[bytes, int] = {}  # Characters that carry loss.
-    digest = hashlib.sha256()
     for index, row in enumerate(dialogues):
         turns = row["messages"]
-        key = hashlib.sha256(json.dumps(turns, sort_keys=True).encode()).digest()
-        digest.update(key)
+        key = dialogue_key(turns)
         copies[key].append(index)
         if size := sum(len(turn["content"]) for turn in turns if train_on in ("all", turn["role"])):
             supervised[key] = supervised.get(key, 0) + size
@@ -54,7 +52,15 @@ def split_dialogues(dialogues: Dataset, share: float | None, train_on: str) -> S
 
     held_out = {index for key in _choose(supervised, share) for index in copies[key]}
     train = dialogues.select([index for index in range(len(dialogues)) if index not in held_out])
-    return Split(train, dialogues.select(sorted(held_out)) if held_out else None, digest.hexdigest())
+    return Split(train, dialogues.select(sorted(held_out)) if held_out else None, digest_of(dialogues))
+
+
+def dialogue_key(turns: list[dict[str, str]]) -> bytes:
+    return hashlib.sha256(json.dumps(turns, sort_keys=True).encode()).digest()
+
+
+def digest_of(dialogues: Dataset) -> str:
+    return hashlib.sha256(b"".join(dialogue_key(row["messages"]) for row in dialogues)).hexdigest()
 
 
 def _choose(sizes: dict[bytes, int], share: float | None) -> list[bytes]:

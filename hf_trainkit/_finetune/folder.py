@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.checkpoints import Checkpoints
 from hf_trainkit._finetune.manifest import CURVES_FILE, Manifest, notes_in
+from hf_trainkit._finetune.outcome import is_worse
 from hf_trainkit._finetune.settings import Settings
 from hf_trainkit._health.record import RECORD_FILE
 from hf_trainkit._history.run import STATE_FILE
@@ -49,9 +50,12 @@ class OutputFolder:
         has_bot = any(matches(name, WEIGHTS) and self._manifest.owns(name) for name in self._manifest.files)
         is_unfinished = self.checkpoints.own() and not notes_in(self.path).get("finished")
         if has_bot and not (is_unfinished or self._settings.overwrite_output_dir):
+            notes = notes_in(self.path)
+            about = f"Talk to it with `hf-trainkit chat {shlex.quote(str(self.path))}`."
+            if notes.get("finished") and is_worse(notes["perplexity_before"], notes["perplexity_after"]):
+                about = "It is worse than the model that it started from."
             raise FinishedBotError(
-                f"{self.path} already holds a finished model. Talk to it with "
-                f"`hf-trainkit chat {shlex.quote(str(self.path))}`. To train again, {_WAYS_OUT}."
+                f"{self.path} already holds a finished model. {about} To train again, {_WAYS_OUT}."
             )
         self._checkpoint_to_resume()
 
@@ -93,6 +97,12 @@ class OutputFolder:
                 (self.path / name).unlink()
         return step
 
+    def resumes_first_release(self, identity: dict[str, Any]) -> bool:
+        """Return whether this run goes on from a checkpoint of release 0.1, which had no --system."""
+        step = self._checkpoint_to_resume()
+        old = notes_in(self.path / f"checkpoint-{step}").get("settings") if step else None
+        return old is not None and "--system" not in old and not _changes(old, identity)
+
     def follow(self, step: int, steps: int) -> None:
         """In place of `begin`, on a machine with a disk of its own."""
         self._read()
@@ -115,6 +125,11 @@ class OutputFolder:
         for file in files:
             os.replace(file, self.path / file.name)
         self.staging.rmdir()
+
+    def write(self, name: str, text: str) -> None:
+        self.staging.mkdir(exist_ok=True)
+        (self.staging / name).write_text(text, encoding="utf-8")
+        self.move_in()
 
     def is_taken(self, name: str) -> bool:
         return os.path.lexists(self.path / name) and not self._manifest.owns(name)
@@ -171,6 +186,7 @@ class OutputFolder:
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
+    old = {"--system": None} | old
     changed = [name for name in new if name in old and old[name] != new[name]]
     if "data" in changed:
         return "it was trained on other dialogues"

@@ -13,25 +13,38 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
 from hf_trainkit._dialogue.chatbot import import_peft
-from hf_trainkit._dialogue.setup import dialogue_token_ids, setup_dialogue
+from hf_trainkit._dialogue.generation import store_sampling
+from hf_trainkit._dialogue.own_template import OwnTemplateEncoder
+from hf_trainkit._dialogue.setup import dialogue_token_ids, setup_dialogue, upgrade_template
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.settings import Settings
 from hf_trainkit._trainer.refusals import loading, writing
 
 
-def load(name: str) -> tuple[Any, Any]:
+def load(name: str, system: str | None = None) -> tuple[Any, Any]:
     with loading(f"--model {name}"):
         tokenizer = AutoTokenizer.from_pretrained(name)
         # Half-precision weights would round small updates away; mixed precision gives the speed.
         # On a GPU, transformers 5.27 would fetch kernels from the Hub at the first step, and fail offline.
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
-    setup_dialogue(model, tokenizer)
+    setup_dialogue(model, tokenizer, system=system)
+    upgrade_template(tokenizer)
+    store_sampling(model)
     return model, tokenizer
 
 
-def with_lora(model: Any, tokenizer: Any, rank: int) -> Any:
+def marker_rows(tokenizer: Any) -> list[int]:
+    """Return the rows that LoRA must train in full, because they mark turns.
+
+    A base model often ships a template whose tokens it never saw. Their rows are then like those of many
+    unused tokens, and no adapter can tell the end of a turn from those.
+    """
+    return dialogue_token_ids(tokenizer) or OwnTemplateEncoder(tokenizer).marker_ids()
+
+
+def with_lora(model: Any, rows: list[int], rank: int) -> Any:
     peft = import_peft()
-    new_rows: Any = dialogue_token_ids(tokenizer) or None
+    new_rows: Any = rows or None
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     # peft follows a tie by itself. An untied head has new rows of its own, which decide when to stop.
     if new_rows and head.weight is not embeddings.weight:
@@ -74,7 +87,7 @@ def make_standalone(folder: Path, settings: Settings) -> None:
         return
     # Into a fresh copy, since the trained one may be sharded. ZeRO-3 would shard the copy too.
     unset_hf_deepspeed_config()
-    base, tokenizer = load(settings.model)
+    base, tokenizer = load(settings.model, settings.system)
     merged = import_peft().PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
     merged.config.use_cache = True
     shutil.rmtree(folder)

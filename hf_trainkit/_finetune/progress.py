@@ -1,31 +1,34 @@
 """What a run shows and notes while it trains."""
 
 import logging
+import math
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
+from tqdm import tqdm
+from transformers import (
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
+from hf_trainkit._chats.redact import redact
+from hf_trainkit._dialogue.generation import Reply
+from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
 from hf_trainkit._finetune.manifest import OWNER
+from hf_trainkit._text import counted
 from hf_trainkit._trainer.checkpoint_files import choose_best_among
 from hf_trainkit._trainer.ranks import is_main_process
 from hf_trainkit._trainer.stored import stored_state
 
-
-@contextmanager
-def transformers_bars(*, shown: bool) -> Iterator[None]:
-    """Its bars for loading and saving would break into the training bar at every checkpoint."""
-    hide = is_progress_bar_enabled() and not shown
-    if hide:
-        disable_progress_bar()
-    try:
-        yield
-    finally:
-        if hide:
-            enable_progress_bar()
+_TIMED_STEPS = 3
 
 
 @contextmanager
@@ -72,6 +75,75 @@ class ProgressBar(ProgressCallback):
                 bar.set_postfix_str(f"loss {logs['loss']:.2f}")
             if "eval_loss" in logs:
                 bar.write(f"Step {state.global_step}: validation loss {logs['eval_loss']:.3f}")
+
+
+class ProgressLines(TrainerCallback):
+    """In place of the bar, where the output goes to a file."""
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Any = None,
+        **_: Any,
+    ) -> None:
+        if state.is_world_process_zero and "loss" in logs:
+            print(f"Step {state.global_step} of {state.max_steps}: loss {logs['loss']:.2f}", flush=True)
+        if state.is_world_process_zero and "eval_loss" in logs:
+            print(f"Step {state.global_step}: validation loss {logs['eval_loss']:.3f}", flush=True)
+
+
+class TimeEstimate(TrainerCallback):
+    """Says once, after a few steps, how long the rest will take. It must come after the other callbacks."""
+
+    def __init__(self) -> None:
+        self._began = self._step_began = self._evaluation_seconds = 0.0
+        self._step_seconds: list[float] = []
+
+    def on_train_begin(self, *events: Any, **kwargs: Any) -> None:
+        self._began = time.monotonic()
+
+    def on_step_begin(self, args: TrainingArguments, *events: Any, **kwargs: Any) -> None:
+        self._step_began = time.monotonic()
+        if args.eval_on_start and not self._step_seconds:
+            self._evaluation_seconds = self._step_began - self._began
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
+        if len(self._step_seconds) > _TIMED_STEPS:
+            return
+        self._step_seconds.append(time.monotonic() - self._step_began)
+        left = state.max_steps - state.global_step
+        if len(self._step_seconds) > _TIMED_STEPS and left and state.is_world_process_zero:
+            # The first step also warms up.
+            seconds = left * sum(self._step_seconds[1:]) / _TIMED_STEPS
+            every = (
+                state.max_steps / state.num_train_epochs
+                if args.eval_strategy == "epoch"
+                else state.eval_steps
+            )
+            if self._evaluation_seconds:
+                seconds += math.ceil(left / every) * self._evaluation_seconds
+            untimed = ", and their evaluations" * (
+                args.eval_strategy != "no" and not self._evaluation_seconds
+            )
+            tqdm.write(
+                f"{'Time':<11}about {_duration(seconds)} for the remaining {counted(left, 'step')}{untimed}"
+            )
+            sys.stdout.flush()
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return counted(math.ceil(seconds), "second")
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:,.1f} hours"
+
+
+class MaskedSampleReplies(SampleRepliesCallback):
+    """A bot that has learned a phone number should not write it into the run's logs."""
+
+    def _generate(self, trainer: Trainer) -> list[Reply]:
+        return [reply._replace(text=redact(reply.text)) for reply in super()._generate(trainer)]
 
 
 class RunNotes(TrainerCallback):

@@ -17,27 +17,38 @@ from hf_trainkit._curves.train_metrics import TrainMetricsCallback
 from hf_trainkit._curves.wandb import CombinedWandbCallback
 from hf_trainkit._dialogue.chatbot import import_peft
 from hf_trainkit._dialogue.collator import DialogueCollator
-from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
+from hf_trainkit._dialogue.setup import dialogue_token_ids
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune import data
 from hf_trainkit._finetune.folder import OutputFolder
 from hf_trainkit._finetune.interrupt import SaveOnInterrupt
 from hf_trainkit._finetune.keeper import FolderKeeper
 from hf_trainkit._finetune.manifest import CURVES_FILE, OWNER
-from hf_trainkit._finetune.model import load, make_standalone, tokenizer_files, with_lora
+from hf_trainkit._finetune.model import load, make_standalone, marker_rows, tokenizer_files, with_lora
 from hf_trainkit._finetune.outcome import Diverged, Interrupted, Outcome, SavedBot
+from hf_trainkit._finetune.outlook import report_disk, size_of, warn_of_a_poor_start
 from hf_trainkit._finetune.perplexity import perplexity
 from hf_trainkit._finetune.processes import ReportedByMain, everywhere, on_main
-from hf_trainkit._finetune.progress import ProgressBar, RunNotes, no_false_alarm, transformers_bars
+from hf_trainkit._finetune.progress import (
+    MaskedSampleReplies,
+    ProgressBar,
+    ProgressLines,
+    RunNotes,
+    TimeEstimate,
+    no_false_alarm,
+)
+from hf_trainkit._finetune.review import Review
 from hf_trainkit._finetune.settings import (
     Settings,
     check,
     count_steps,
+    default_max_length,
     fit_to_data,
     reports_to_wandb,
     run_identity,
     training_arguments,
 )
+from hf_trainkit._finetune.terminal import plain_if_redirected, transformers_bars
 from hf_trainkit._health.callback import TrainingHealthCallback
 from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._length.callback import SequenceLengthGuardCallback
@@ -52,8 +63,8 @@ from hf_trainkit._trainer.versions import chosen_logging_dir
 
 logger = get_logger(__name__)
 
-_DEFAULT_MAX_LENGTH = 512
 _SAMPLED_ROWS = 128
+_LOG_FOLDERS = ("runs", "_sample_replies")
 
 
 def finetune(settings: Settings, read_dialogues: Callable[[], Dataset]) -> Outcome:
@@ -62,13 +73,16 @@ def finetune(settings: Settings, read_dialogues: Callable[[], Dataset]) -> Outco
     Bad input raises InputError on the main rank, and ReportedByMain on the others.
     """
     args = everywhere(lambda: training_arguments(settings))
-    with ExitStack() as held:
+    with ExitStack() as held, plain_if_redirected():
         try:
-            return _Run(settings, args, read_dialogues, held).train()
+            run = _Run(settings, args, read_dialogues, held)
+            outcome, review = run.train(), run.review
+            del run
         except OSError as error:  # From a logger of Trainer's, say.
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise write_error(settings.output_dir, error) from error
             raise
+        return review.of(outcome) if isinstance(outcome, SavedBot) and is_main_process() else outcome
 
 
 class _Run:
@@ -85,24 +99,30 @@ class _Run:
         )
         with transformers_bars(shown=is_main_process() and not args.disable_tqdm):  # For a download.
             self._model, tokenizer = everywhere(self._load)
-        max_length = settings.max_length or min(tokenizer.model_max_length, _DEFAULT_MAX_LENGTH)
+        max_length = settings.max_length or default_max_length(tokenizer)
         rows = on_main(lambda: data.encode(dialogues, tokenizer, max_length, settings.train_on))
+        on_main(lambda: warn_of_a_poor_start(dialogues.train, tokenizer, settings))
         self._steps = count_steps(args, len(rows.train))
         fit_to_data(args, settings, self._steps, validates=rows.validation is not None)
         self._identity = run_identity(settings, args, max_length, rows.digest)
         self._keeper = FolderKeeper(self._folder, args.save_total_limit, held)
+        self.review = Review(self._folder, tokenizer, dialogues, self._identity, args.device)
+        if settings.lora:
+            self._add_adapters(tokenizer)
 
         self._scored_rows: Dataset = rows.validation or rows.train.take(min(len(rows.train), _SAMPLED_ROWS))
         self._notes = RunNotes(self._identity, lambda: perplexity(self._trainer, self._scored_rows))
         self._interrupt = SaveOnInterrupt()
         self._health = TrainingHealthCallback()
-        self._replies = SampleRepliesCallback(settings.prompts, to_wandb=settings.replies_to_wandb)
+        self._replies = MaskedSampleReplies(settings.prompts, to_wandb=settings.replies_to_wandb)
         self._trainer: CarefulTrainer = everywhere(lambda: self._new_trainer(tokenizer, rows))
 
     def train(self) -> Outcome:
         trainer = self._trainer
         names = on_main(lambda: tokenizer_files(trainer.processing_class))
         whole = self._notes.whole_checkpoints = self._keeper.begin(self._identity, self._steps, names)
+        has_new_rows = bool(dialogue_token_ids(self.review.tokenizer))
+        on_main(lambda: report_disk(self._model, self._args, self._settings, self._steps, has_new_rows))
         checkpoint = None
         if whole:
             trainer.resumed_step = max(whole)
@@ -123,10 +143,13 @@ class _Run:
 
     def _load(self) -> tuple[Any, Any]:
         set_seed(self._args.seed)
-        model, tokenizer = load(self._settings.model)
-        if self._settings.lora:
-            model = with_lora(model, tokenizer, self._settings.lora_rank)
-        return model, tokenizer
+        return load(self._settings.model, self._settings.system)
+
+    def _add_adapters(self, tokenizer: Any) -> None:
+        # Release 0.1 trained no row of a model's own template, and its checkpoints hold none.
+        is_older = on_main(lambda: self._folder.resumes_first_release(self._identity))
+        rows = dialogue_token_ids(tokenizer) if is_older else marker_rows(tokenizer)
+        self._model = everywhere(lambda: with_lora(self._model, rows, self._settings.lora_rank))
 
     def _new_trainer(self, tokenizer: Any, rows: data.Split) -> CarefulTrainer:
         trainer = CarefulTrainer(
@@ -146,7 +169,9 @@ class _Run:
             )
         if trainer.pop_callback(ProgressCallback):
             # First, so that its evaluation bar is gone before the others print.
-            trainer.callback_handler.callbacks.insert(1, ProgressBar())
+            trainer.callback_handler.callbacks.insert(
+                1, ProgressBar() if sys.stderr.isatty() else ProgressLines()
+            )
         return trainer
 
     def _callbacks(self) -> list[TrainerCallback]:
@@ -159,6 +184,7 @@ class _Run:
             SequenceLengthGuardCallback(),
             self._replies,
             self._health,
+            TimeEstimate(),
         ]
 
     def _finish(self) -> Outcome:
@@ -190,7 +216,13 @@ class _Run:
             replies=replies,
             log_dir=chosen_logging_dir(self._args) or str(folder.path / "runs"),
             picture=on_main(writing(folder.path)(self._save_history)),
+            spare=on_main(self._spare_folders),
         )
+
+    def _spare_folders(self) -> dict[str, int]:
+        folder = self._folder
+        paths = [*reversed(folder.checkpoints.own().values()), *(folder.path / name for name in _LOG_FOLDERS)]
+        return {path.name: size_of(path) for path in paths if path.is_dir()}
 
     def _save_bot(self) -> None:
         folder = self._folder

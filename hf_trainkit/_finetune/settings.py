@@ -10,13 +10,14 @@ from typing import Any, Literal
 
 import torch
 from accelerate import PartialState
-from transformers import IntervalStrategy, TrainingArguments
+from transformers import IntervalStrategy, PreTrainedTokenizerBase, TrainingArguments
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._trainer.refusals import refusing_arguments
 
 LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 1e-3
 _WARMUP_SHARE = 0.05
+_DEFAULT_MAX_LENGTH = 512
 _DEFAULTS = {
     "num_train_epochs": 3,
     "per_device_train_batch_size": 4,
@@ -35,7 +36,7 @@ _ABOVE_ZERO = (
     "lora_rank",
     "max_length",
 )
-_FIXED_SETTINGS = ("lora", "lora_rank", "train_on", "validation_share")
+_FIXED_SETTINGS = ("lora", "lora_rank", "train_on", "validation_share", "system")
 _FIXED_ARGUMENTS = (
     "num_train_epochs",
     "max_steps",
@@ -70,6 +71,7 @@ class Settings:
     max_length: int | None = None
     train_on: Literal["assistant", "all"] = "assistant"
     validation_share: float | None = None
+    system: str | None = None
     prompts: Sequence[str] | None = None
     replies_to_wandb: bool = False
     overwrite_output_dir: bool = False
@@ -94,6 +96,10 @@ def check(settings: Settings, args: TrainingArguments) -> None:
         )
     if settings.replies_to_wandb and not reports_to_wandb(args):
         raise InputError("--replies_to_wandb needs --report_to wandb.")
+
+
+def default_max_length(tokenizer: PreTrainedTokenizerBase) -> int:
+    return min(tokenizer.model_max_length, _DEFAULT_MAX_LENGTH)
 
 
 def reports_to_wandb(args: TrainingArguments) -> bool:

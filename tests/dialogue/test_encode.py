@@ -172,7 +172,7 @@ def test_a_malformed_row_in_a_stream_is_an_error_with_its_index(tokenizer):
 def test_a_row_that_an_own_template_refuses_is_an_error_with_its_index():
     _, tokenizer = set_up("trims_and_alternates")
     with pytest.raises(ValueError, match=r"row 1: .*Roles must alternate"):
-        encode_dialogues([chat("a", "b"), chat("a", "b")[::-1]], tokenizer)
+        encode_dialogues([chat("a", "b"), [*chat("a", "b"), {"role": "tool", "content": "c"}]], tokenizer)
 
 
 @pytest.mark.parametrize(

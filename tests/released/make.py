@@ -54,3 +54,5 @@ if __name__ == "__main__":
     rows = kit.encode_dialogues(kit.read_chats("dialogues.jsonl"), tokenizer)
     reply = kit.Chatbot(model, tokenizer, temperature=0, max_new_tokens=6).reply("Tea?")
     Path("expected.json").write_text(json.dumps({"rows": rows.to_list(), "reply": reply}) + "\n")
+    _, tokenizer = set_up("default_system_prompt")  # Only transformers 4 needs the guard.
+    Path("guarded_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")

@@ -9,6 +9,7 @@ from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.options import column_option
 from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER, clean_name, role_named
 from hf_trainkit._chats.threads import Cast, Drop, Message, Thread
+from hf_trainkit._text import said_by
 
 _TURN_LISTS = ("messages", "conversations", "conversation", "dialogue", "dialog", "turns", "chat")
 _OPENINGS = (*_TURN_LISTS, "chat_messages", "utterances", "content", "prompt", "context")
@@ -237,7 +238,10 @@ def _message(turn: dict[str, Any], document: Document) -> Message | None:
         document.drops[Drop.TOOL if is_tool else Drop.MEDIA if kinds else Drop.EMPTY] += 1
         return None
     if len(turn) > 2:
-        document.note_unused(turn, (speaker_key, text_key))
+        keeps_name = document.options.names and isinstance(turn.get("name"), str)
+        document.note_unused(turn, (speaker_key, text_key, "name" if keeps_name else None))
+        if keeps_name and role_named(folded) == USER:
+            text = said_by(clean_name(turn["name"]), text)
         if turn.get("weight") == 0 and role_named(folded) == ASSISTANT:
             document.warn(
                 'replies with "weight": 0 are taught like any other. Remove those that should not be.'

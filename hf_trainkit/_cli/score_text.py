@@ -1,0 +1,29 @@
+"""How `score` and `finetune` lay out scores in the terminal."""
+
+import textwrap
+from collections.abc import Sequence
+
+from hf_trainkit._finetune.score import Example
+
+_WIDTH = 100
+_LONGEST_QUOTE = 200
+
+
+def table(rows: Sequence[tuple[str, str]]) -> str:
+    width = max((len(name) for name, _ in rows), default=0)
+    return "\n".join(f"  {name:<{width}}  {value}" for name, value in rows)
+
+
+def examples(shown: Sequence[Example]) -> str:
+    def line(label: str, text: str) -> str:
+        text = " ".join(text.split())
+        return f"  {label:>7}> {text[:_LONGEST_QUOTE]}{'...' if text[_LONGEST_QUOTE:] else ''}"
+
+    return "\n\n".join(
+        "\n".join([line("message", one.message), line("person", one.person), line("bot", one.bot)])
+        for one in shown
+    )
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_on_hyphens=False, break_long_words=False)

@@ -1,0 +1,88 @@
+"""Scoring a bot that lies on the disk, with what its folder knows about the run that made it."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoTokenizer
+
+from hf_trainkit._dialogue.chatbot import load_model
+from hf_trainkit._dialogue.encode import encode_dialogues
+from hf_trainkit._dialogue.setup import setup_dialogue
+from hf_trainkit._errors import InputError
+from hf_trainkit._finetune.data import Split, dialogue_key, digest_of, split_dialogues
+from hf_trainkit._finetune.leaks import Leaks, find_leaks
+from hf_trainkit._finetune.manifest import notes_in
+from hf_trainkit._finetune.score import ReplyScores, perplexity_of, score_replies
+from hf_trainkit._finetune.settings import default_max_length
+from hf_trainkit._log import get_logger
+from hf_trainkit._text import counted
+from hf_trainkit._trainer.refusals import loading
+
+logger = get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class Scores:
+    dialogues: int
+    held_out: bool  # False where the dialogues are known to be those of training.
+    perplexity: float
+    replies: ReplyScores
+    leaks: Leaks | None  # None without the training chats.
+
+
+class BotOnDisk:
+    """A bot, a checkpoint, or a base model, which is set up as `finetune` would before its first step."""
+
+    def __init__(self, name: str, device: str | None) -> None:
+        self._name = os.path.expanduser(name)
+        with loading(name):
+            self._model = load_model(self._name, device)
+            self._tokenizer = AutoTokenizer.from_pretrained(self._name)
+        setup_dialogue(self._model, self._tokenizer)
+        self._run: dict[str, Any] = notes_in(Path(self._name)).get("settings", {})
+
+    def score(self, dialogues: Dataset, training: Dataset | None, samples: int) -> Scores:
+        model, tokenizer = self._model, self._tokenizer
+        if split := self._split_as_in_training(dialogues):
+            logger.info("The bot was trained on these chats, so the part that was held out then is scored.")
+            dialogues, training = split.validation or split.train, split.train
+        elif training and (split := self._split_as_in_training(training)):
+            training = split.train
+        unseen = _without(dialogues, training) if training else dialogues
+        if not unseen:
+            logger.warning("The bot was trained on all of these dialogues, so the scores flatter it.")
+        elif seen := len(dialogues) - len(unseen):
+            logger.warning("Left out, because the bot was trained on them: %s.", counted(seen, "dialogue"))
+        dialogues = unseen or dialogues
+
+        max_length = self._run.get("--max_length") or default_max_length(tokenizer)
+        if not (rows := encode_dialogues(dialogues, tokenizer, max_length=max_length)):
+            raise InputError("The assistant says nothing in these chats. Name who it is with --assistant.")
+        if math.isnan(perplexity := perplexity_of(model, rows)):
+            raise InputError(
+                f"{self._name} predicts NaN, so its weights are broken. Score an earlier checkpoint, "
+                "or train again with a lower --learning_rate."
+            )
+        return Scores(
+            dialogues=len(dialogues),
+            held_out=bool(unseen),
+            perplexity=perplexity,
+            replies=score_replies(model, tokenizer, dialogues, training, samples=samples),
+            leaks=find_leaks(model, tokenizer, training, max_length) if training else None,
+        )
+
+    def _split_as_in_training(self, dialogues: Dataset) -> Split | None:
+        if not self._run or digest_of(dialogues) != self._run["data"]:
+            return None
+        return split_dialogues(dialogues, self._run["--validation_share"], self._run["--train_on"])
+
+
+def _without(dialogues: Dataset, training: Dataset) -> Dataset:
+    known = {dialogue_key(row["messages"]) for row in training}
+    return dialogues.select(
+        [at for at, row in enumerate(dialogues) if dialogue_key(row["messages"]) not in known]
+    )
