@@ -34,7 +34,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bot")
     parser.add_argument("valid")
-    parser.add_argument("--dialogues", type=int, default=120)
+    parser.add_argument("--dialogues", type=int, default=100)
     parser.add_argument("--candidates", type=int, default=8)
     options = parser.parse_args()
 

@@ -18,7 +18,9 @@ def said_by(name: str | None, text: str) -> str:
 
 def in_bytes(size: float) -> str:
     """Return "330 MB" or "4.2 GB"."""
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e7)}f} MB"
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e3:,.0f} kB"
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

@@ -26,13 +26,11 @@ def log_probs_at(model: Any, ids: Sequence[int], positions: Sequence[int]) -> to
     return (logits if len(logits) == len(before) else logits[before]).float().log_softmax(-1)
 
 
-def log_likelihood(model: Any, ids: Sequence[int], positions: Sequence[int]) -> float:
-    """Return the sum of the log-probabilities of the tokens at these positions."""
+def token_log_probs(model: Any, ids: Sequence[int], positions: Sequence[int]) -> torch.Tensor:
+    """Return the log-probability of the token that does stand at each position."""
     if not positions:
-        return 0.0
-    return float(
-        log_probs_at(model, ids, positions)[range(len(positions)), [ids[p] for p in positions]].sum()
-    )
+        return torch.zeros(0)
+    return log_probs_at(model, ids, positions)[range(len(positions)), [ids[at] for at in positions]]
 
 
 class ReadPrompt:
@@ -46,37 +44,38 @@ class ReadPrompt:
             with _inference(model):
                 row = torch.tensor([ids[:-1]], device=model.device)
                 output = _forward(model, row, use_cache=True, **_only_logits(model, 1))
-            cache = getattr(output, "past_key_values", None)
-            if type(cache) is DynamicCache and _holds_only_attention(model):
-                self._cache = cache
+            if _holds_only_attention(model):
+                self._cache = next((value for value in output.values() if type(value) is DynamicCache), None)
 
-    def cache(self, copies: int) -> DynamicCache | None:
-        """Return the keys and values of all but the last token, for a batch. None if the model has none."""
-        if (cache := copy.deepcopy(self._cache)) is not None:
-            cache.batch_repeat_interleave(copies)
-        return cache
+    def cache_option(self, copies: int) -> dict[str, DynamicCache]:
+        """Return the argument that gives a batch the keys and values of all but the last token, if any."""
+        if (cache := copy.deepcopy(self._cache)) is None:
+            return {}
+        cache.batch_repeat_interleave(copies)
+        return {"cache" if _takes(self._model, "cache") else "past_key_values": cache}  # Renamed in 5.x.
 
-    def log_likelihoods(self, replies: Sequence[list[int]]) -> list[float]:
+    def log_probs(self, replies: Sequence[list[int]]) -> list[torch.Tensor]:
+        """Return the log-probability of each token of each reply."""
         order = sorted(range(len(replies)), key=lambda index: len(replies[index]))
-        found: dict[int, float] = {}
+        found: dict[int, torch.Tensor] = {}
         for first in range(0, len(order), _REPLIES_AT_ONCE):
             batch = order[first : first + _REPLIES_AT_ONCE]
             found.update(zip(batch, self._of_batch([replies[index] for index in batch]), strict=True))
         return [found[index] for index in range(len(replies))]
 
-    def _of_batch(self, replies: list[list[int]]) -> list[float]:
+    def _of_batch(self, replies: list[list[int]]) -> list[torch.Tensor]:
         model, known = self._model, len(self._ids)
         if self._cache is None or not all(replies):
-            return [log_likelihood(model, self._ids + ids, range(known, known + len(ids))) for ids in replies]
+            return [
+                token_log_probs(model, self._ids + ids, range(known, known + len(ids))) for ids in replies
+            ]
         # Padding on the right needs no mask, since no token sees what follows it.
         rows = pad_sequence([torch.tensor(self._ids[-1:] + ids[:-1]) for ids in replies], batch_first=True)
         with _inference(model):
-            cache = self.cache(len(replies))
-            logits = _forward(
-                model, rows.to(model.device), known - 1, past_key_values=cache, use_cache=True
-            ).logits
+            cache = self.cache_option(len(replies))
+            logits = _forward(model, rows.to(model.device), known - 1, use_cache=True, **cache).logits
         return [
-            float(row[: len(ids)].float().log_softmax(-1)[range(len(ids)), ids].sum())
+            row[: len(ids)].float().log_softmax(-1)[range(len(ids)), ids]
             for row, ids in zip(logits, replies, strict=True)
         ]
 
@@ -92,10 +91,13 @@ def _forward(model: Any, ids: torch.Tensor, cached: int = 0, **options: Any) -> 
 
 
 def _only_logits(model: Any, wanted: int | torch.Tensor) -> dict[str, int | torch.Tensor]:
+    return {"logits_to_keep": wanted} if _takes(model, "logits_to_keep") else {}
+
+
+def _takes(model: Any, argument: str) -> bool:
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return (
-        {"logits_to_keep": wanted} if "logits_to_keep" in inspect.signature(inner.forward).parameters else {}
-    )
+    return argument in inspect.signature(inner.forward).parameters
 
 
 def _holds_only_attention(model: Any) -> bool:

@@ -6,7 +6,7 @@ Likelihood alone would favour "I don't know", which is likely after anything.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -15,6 +15,11 @@ from hf_trainkit._dialogue.likelihood import ReadPrompt
 from hf_trainkit._dialogue.own_template import turn_encoder_of
 
 _GREETING = {"role": "user", "content": "Hi"}
+
+
+class Rating(NamedTuple):
+    relevance: float
+    likelihood: float  # The mean log-probability of its tokens in the conversation.
 
 
 class Ranker:
@@ -27,27 +32,27 @@ class Ranker:
         self._blank = ReadPrompt(model, replier.prompt([*system, _GREETING]).ids)
         self._in_blank: dict[str, float] = {}
 
-    def relevance(self, prompt: ReadPrompt, texts: Sequence[str]) -> list[float]:
+    def rate(self, prompt: ReadPrompt, texts: Sequence[str]) -> list[Rating]:
         ids = dict(zip(texts, self._ids(texts), strict=True))
         new = [text for text in ids if text not in self._in_blank]
-        self._in_blank.update(zip(new, self._blank.log_likelihoods([ids[text] for text in new]), strict=True))
-        in_context = prompt.log_likelihoods([ids[text] for text in texts])
-        return [value - self._in_blank[text] for value, text in zip(in_context, texts, strict=True)]
+        for text, tokens in zip(new, self._blank.log_probs([ids[text] for text in new]), strict=True):
+            self._in_blank[text] = float(tokens.sum())
+        return [
+            Rating(float(tokens.sum()) - self._in_blank[text], float(tokens.sum()) / max(len(tokens), 1))
+            for text, tokens in zip(texts, prompt.log_probs([ids[text] for text in texts]), strict=True)
+        ]
 
     def best_of(self, count: int, prompt: Prompt, *, seed: int | None, **options: Any) -> Reply:
         """Sample `count` replies in one batch, and return the most relevant."""
         read = ReadPrompt(self._model, prompt.ids)
         # `generate` takes no cache from a caller if the model's config names a kind of its own.
-        if (
-            not self._model.generation_config.cache_implementation
-            and (cache := read.cache(count)) is not None
-        ):
-            options["past_key_values"] = cache
+        if not self._model.generation_config.cache_implementation:
+            options |= read.cache_option(count)
         replies = list(dict.fromkeys(self._replier.reply([prompt] * count, seed=seed, **options)))
         # Nothing gains as much from a conversation as an echo of it, or a loop that runs to the limit.
         said = {message["content"].strip().casefold() for message in prompt.messages}
         sound = [reply for reply in replies if reply.stopped and reply.text.casefold() not in said] or replies
-        scores = self.relevance(read, [reply.text for reply in sound])
+        scores = [rating.relevance for rating in self.rate(read, [reply.text for reply in sound])]
         return sound[scores.index(max(scores))]
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from datasets import Dataset
 from tqdm import tqdm
 
 from hf_trainkit._chats.redact import redact
 from hf_trainkit._dialogue.generation import MAX_NEW_TOKENS, Prompt, Replier, Reply, Turn
-from hf_trainkit._dialogue.likelihood import ReadPrompt, log_likelihood
-from hf_trainkit._dialogue.relevance import Ranker
+from hf_trainkit._dialogue.likelihood import ReadPrompt, token_log_probs
+from hf_trainkit._dialogue.relevance import Ranker, Rating
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.habits import repeats_itself, which_are_copied
 from hf_trainkit._finetune.settings import default_max_length
@@ -63,7 +64,7 @@ def perplexity_of(model: Any, rows: Dataset) -> float:
     nats, tokens = 0.0, 0
     for row in _with_bar(rows, "Perplexity"):
         supervised = [position for position, label in enumerate(row["labels"]) if label != IGNORED]
-        nats -= log_likelihood(model, row["input_ids"], supervised)
+        nats -= float(token_log_probs(model, row["input_ids"], supervised).sum())
         tokens += len(supervised)
     return math.inf if nats / tokens > 700 else math.exp(nats / tokens)
 
@@ -91,8 +92,7 @@ def score_replies(
         ranker, draws = Ranker(model, tokenizer, replier), random.Random(0)
         for exchange, prompt in _with_bar(asked, "Ranking"):
             others = _distractors(exchange, exchanges, draws)[: candidates - 1]
-            true, *false = ranker.relevance(ReadPrompt(model, prompt.ids), [exchange.reply, *others])
-            hits.append(true > max(false))
+            hits.append(_is_first_best(ranker.rate(ReadPrompt(model, prompt.ids), [exchange.reply, *others])))
     said = (message["content"] for row in training or () for message in row["messages"])
     return ReplyScores(
         samples=len(asked),
@@ -163,6 +163,17 @@ def _distractors(true: Exchange, exchanges: list[Exchange], draws: random.Random
         draws.sample(exchanges, len(exchanges)), key=lambda other: other.dialogue == true.dialogue
     )
     return list(dict.fromkeys(other.reply for other in others if other.reply != true.reply))
+
+
+def _is_first_best(ratings: list[Rating]) -> bool:
+    """Weigh relevance and likelihood equally, each by its spread. A tie is a miss.
+
+    Likelihood alone favours stock phrases. Relevance alone favours a reply that the bot would never give,
+    as long as it would be less likely still after a greeting.
+    """
+    table = np.array(ratings)
+    true, *false = (table / np.maximum(table.std(axis=0), 1e-3)).sum(axis=1)
+    return bool(true > max(false))
 
 
 def _share(flags: list[bool]) -> float | None:

@@ -39,7 +39,8 @@ def test_replies_that_share_a_prompt_score_as_they_would_alone(kind, config):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **config))
     prompt, replies = list(range(3, 12)), [list(range(20, 20 + size)) for size in (7, 1, 3, 9, 2, 5, 4)]
     expected = [plain_log_likelihood(model, prompt, reply) for reply in replies]
-    assert ReadPrompt(model, prompt).log_likelihoods(replies) == pytest.approx(expected, rel=1e-4)
+    found = [float(tokens.sum()) for tokens in ReadPrompt(model, prompt).log_probs(replies)]
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_reply_is_the_sample_that_gains_most_from_the_conversation(opinionated):

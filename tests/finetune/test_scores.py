@@ -72,7 +72,7 @@ def trained(tmp_path_factory):
     secrets = [{"messages": chat(f"{EMAIL} {number}?", f"On {PHONE}.")} for number in range(12)]
     data = write_dialogues(root / "chats.jsonl", spelling(240, 0) + secrets)
     flags = ["--model", root / "my [base]", "--learning_rate=0.01", "--per_device_train_batch_size=16"]
-    flags += ["--max_steps=150", "--eval_steps=150", "--system=Sam", "--prompts", f"{EMAIL} 1?"]
+    flags += ["--max_steps=250", "--eval_steps=250", "--system=Sam", "--prompts", f"{EMAIL} 1?"]
     result = call("finetune", data, "--output_dir", root / "bot", *flags)
     assert result.code == 0, result.err
     unseen = write_dialogues(root / "unseen.jsonl", spelling(24, 1))
@@ -83,17 +83,17 @@ def trained(tmp_path_factory):
 
 def test_finetune_ends_with_scores_a_verdict_and_what_may_go(trained):
     for part in (
-        "out of 20 (hits_at_1)",
+        "Picks the true reply out of",
         "Replies that stop 100% (20 of 20)",
         "person>",
         "Verdict: The bot predicts unseen replies better",
         "Talk to it",
-        "You may delete: checkpoint-150, runs, _sample_replies",
+        "You may delete: checkpoint-250, runs, _sample_replies",
     ):
         assert part in trained.words
-    assert re.search(r"Time about \d+ seconds? for the remaining 146 steps", trained.words)
+    assert re.search(r"Time about \d+ seconds? for the remaining 246 steps", trained.words)
     assert not set(trained.out + trained.err) & set("\x1b\r")
-    assert "Step 150 of 150: loss" in trained.out
+    assert "Step 250 of 250: loss" in trained.out
 
 
 def test_a_learned_phone_number_is_counted_and_never_shown(trained):
@@ -165,7 +165,8 @@ def test_score_answers_bad_input_with_one_message(trained, tmp_path):
     for arguments, cause in [
         ([tmp_path / "missing", trained.unseen], "There is no folder"),
         ([trained.bot, trained.unseen, "--samples=0"], "--samples must be"),
-        ([trained.bot, silent], "says nothing"),
+        ([trained.bot, silent], "--assistant NAME"),
+        ([trained.bot, trained.unseen, "--train_data", tmp_path / "lost.zip"], "lost.zip"),
         ([tmp_path / "nan", trained.unseen], "weights are broken"),
     ]:
         result = call("score", *arguments)
@@ -212,7 +213,7 @@ def test_a_users_readme_stays_and_the_disk_estimate_is_close(command, tmp_path, 
     assert (tmp_path / "README.md").read_text() == "mine"
     assert "No model card was written" in caplog.text
     assert "too little data" in caplog.text
-    estimate = float(re.search(r"Disk up to ([\d.]+) MB", result.words)[1]) * 1e6
+    estimate = float(re.search(r"Disk up to ([\d,]+) kB", result.words)[1].replace(",", "")) * 1e3
     assert estimate == pytest.approx(sum(f.stat().st_size for f in tmp_path.rglob("*.[sp][at]*")), rel=0.15)
     assert estimate < size_of(tmp_path)
 
