@@ -8,11 +8,11 @@ import transformers
 from hf_trainkit._cli.main import main
 from tests.support.bots import everyday_dialogues, notes_of, save_small_base_model, write_dialogues
 from tests.support.commands import fill_disk_at, run_two_ranks
-from tests.support.fast_path import NO_DROPOUT
 from tests.support.fsdp_on_cpus import use_fsdp
 
 pytestmark = pytest.mark.slow
 IS_VERSION_4 = transformers.__version__.startswith("4.")
+NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 needs_fsdp_2 = pytest.mark.skipif(IS_VERSION_4, reason="the oldest Accelerate has no FSDP 2")
 
 
