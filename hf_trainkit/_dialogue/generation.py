@@ -82,6 +82,9 @@ class Replier:
         special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         # A model that goes on to another speaker's token has finished its own turn.
         self._stops = {*ends, *special, *tokenizer.all_special_ids}
+        # Finished rows go on with this token. Fed its own pad token, GPT-2 would warn of a missing mask.
+        pad = getattr(model.config, "pad_token_id", None)
+        self._filler = min(set(ends) - {pad} or self._stops)
 
     def prompt(self, messages: Sequence[Turn]) -> Prompt:
         """Leave room for the reply by dropping the oldest turns, but never an opening system message."""
@@ -108,7 +111,7 @@ class Replier:
         options = _sampling_for(self._model.generation_config) | options
         device = self._model.device
         width = max(len(prompt.ids) for prompt in prompts)
-        pad = min(self._stops)
+        pad = self._filler
         rows = [[pad] * (width - len(prompt.ids)) + prompt.ids for prompt in prompts]
         mask = [[0] * (width - len(prompt.ids)) + [1] * len(prompt.ids) for prompt in prompts]
         with eval_mode(self._model), with_attention_masks(self._model), _seeded(device, seed):

@@ -8,7 +8,6 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from hf_trainkit import __version__
 from hf_trainkit._finetune.data import Split
 from hf_trainkit._finetune.outcome import SavedBot
 from hf_trainkit._finetune.verdict import about_leaks, measures, verdict
@@ -32,7 +31,7 @@ pipeline_tag: text-generation
 
 # A chatbot fine-tuned from {base}
 
-hf_trainkit {version} trained it for {steps} on {dialogues}.{persona}
+hf_trainkit trained it for {steps} on {dialogues}.{persona}
 
 {verdict}
 
@@ -76,7 +75,6 @@ def model_card(bot: SavedBot, identity: dict[str, Any], dialogues: Split, folder
     return _CARD.format(
         base_model="" if is_local else f"base_model: {json.dumps(model)}\n",
         base=_as_text(Path(model).name if is_local else model),
-        version=__version__,
         steps=counted(bot.steps, "step"),
         dialogues=counted(len(dialogues.train), "dialogue"),
         persona=" Its chat template holds a persona." if identity["--system"] else "",

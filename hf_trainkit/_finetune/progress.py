@@ -80,14 +80,8 @@ class ProgressBar(ProgressCallback):
 class ProgressLines(TrainerCallback):
     """In place of the bar, where the output goes to a file."""
 
-    def on_log(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        logs: Any = None,
-        **_: Any,
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
         if state.is_world_process_zero and "loss" in logs:
             print(f"Step {state.global_step} of {state.max_steps}: loss {logs['loss']:.2f}", flush=True)
         if state.is_world_process_zero and "eval_loss" in logs:
@@ -115,22 +109,19 @@ class TimeEstimate(TrainerCallback):
         self._step_seconds.append(time.monotonic() - self._step_began)
         left = state.max_steps - state.global_step
         if len(self._step_seconds) > _TIMED_STEPS and left and state.is_world_process_zero:
-            # The first step also warms up.
-            seconds = left * sum(self._step_seconds[1:]) / _TIMED_STEPS
-            every = (
-                state.max_steps / state.num_train_epochs
-                if args.eval_strategy == "epoch"
-                else state.eval_steps
-            )
-            if self._evaluation_seconds:
-                seconds += math.ceil(left / every) * self._evaluation_seconds
-            untimed = ", and their evaluations" * (
-                args.eval_strategy != "no" and not self._evaluation_seconds
-            )
-            tqdm.write(
-                f"{'Time':<11}about {_duration(seconds)} for the remaining {counted(left, 'step')}{untimed}"
-            )
+            tqdm.write(f"{'Time':<11}{self._estimate(args, state, left)}")
             sys.stdout.flush()
+
+    def _estimate(self, args: TrainingArguments, state: TrainerState, left: int) -> str:
+        seconds = left * sum(self._step_seconds[1:]) / _TIMED_STEPS  # The first step also warms up.
+        steps = f"the remaining {counted(left, 'step')}"
+        if self._evaluation_seconds:
+            epoch = state.max_steps / state.num_train_epochs
+            evaluations = math.ceil(left / (epoch if args.eval_strategy == "epoch" else state.eval_steps))
+            seconds += evaluations * self._evaluation_seconds
+        elif args.eval_strategy != "no":  # A resumed run has timed no evaluation yet.
+            steps += ", not counting evaluations"
+        return f"about {_duration(seconds)} for {steps}"
 
 
 def _duration(seconds: float) -> str:
