@@ -119,7 +119,8 @@ def describe(kinds: Iterable[str]) -> str:
 
 
 def _replaced(text: str, masks: list[tuple[Private, str]]) -> str:
-    parts, end = [], 0
+    parts: list[str] = []
+    end = 0
     for item, mask in masks:
         parts += text[end : item.start], mask
         end = max(end, item.start + len(item.text))

@@ -63,7 +63,7 @@ class Chatbot:
     ) -> None:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
-        if not isinstance(candidates, Integral) or candidates < 1:
+        if not isinstance(candidates, int | Integral) or candidates < 1:
             raise InputError(f"candidates must be a whole number, 1 or more, but is {candidates!r}.")
         if candidates > 1 and temperature == 0:
             raise InputError(

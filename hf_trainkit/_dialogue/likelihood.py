@@ -90,7 +90,7 @@ def _forward(model: Any, ids: torch.Tensor, cached: int = 0, **options: Any) -> 
     return model(input_ids=ids, attention_mask=ids.new_ones(len(ids), cached + ids.shape[1]), **options)
 
 
-def _only_logits(model: Any, wanted: int | torch.Tensor) -> dict[str, int | torch.Tensor]:
+def _only_logits(model: Any, wanted: int | torch.Tensor) -> dict[str, Any]:
     return {"logits_to_keep": wanted} if _takes(model, "logits_to_keep") else {}
 
 

@@ -91,6 +91,7 @@ def test_a_strict_template_gets_merged_turns_and_a_user_first_and_both_are_count
     assert len(dialogues[0]) == 5
 
 
+@pytest.mark.slow
 @given(any_order)
 def test_a_strict_template_takes_users_and_replies_in_any_order_and_in_windows(strict, messages):
     messages = [message | {"content": "one"} for message in messages if message["role"] != "system"] * 3
