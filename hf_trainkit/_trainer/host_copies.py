@@ -18,10 +18,11 @@ _ORIGINALS = WeakIdKeyDictionary()
 def keeping_host_copies(trainer: Trainer, batches: Iterator[Any]) -> Iterator[Any]:
     """Yield the same batches on the same device, but make the move here, where the originals can be kept."""
     while True:
+        # Before an epoch's first batch this is no loader, or one that somebody left half read.
         loader = trainer.accelerator.gradient_state.active_dataloader
         device = loader.device if isinstance(loader, DataLoaderShard) else None
         try:
-            if device is None or device.type == "cpu":
+            if device is None or device.type == "cpu" or device != trainer.accelerator.device:
                 yield next(batches)
                 continue
             with swapped(loader, device=None):

@@ -115,14 +115,19 @@ def test_a_step_reads_nothing_back_from_the_device(tmp_path, monkeypatch, kind, 
     found.device, loader = meta, trainer.get_train_dataloader()
     trainer.model.to(meta)
     loader.device = meta
+    monkeypatch.setattr(type(trainer.accelerator), "device", meta)
     batches = iter(loader)
     next(batches)  # Accelerate says which loader is at work only once it has begun.
     (batch,), _ = trainer.get_batch_samples(batches, 1, meta)
     assert batch["input_ids"].is_meta
     # transformers itself asks once whether the mask is all ones, as it does on the padded path.
     asked = []
+
+    def answer(mask, *args, _all=torch.all, **options):
+        return _all(mask, *args, **options) if args or options else asked.append(mask) or task == "causal"
+
     for owner, name in ((torch, "all"), (torch.Tensor, "all"), (masking_utils, "fast_all")):
-        monkeypatch.setattr(owner, name, lambda mask: asked.append(mask) or task == "causal", raising=False)
+        monkeypatch.setattr(owner, name, answer, raising=False)
     fast = found.plan(batch)
     fast.run(trainer.model).loss.backward()
     assert fast.positions < batch["input_ids"].numel()

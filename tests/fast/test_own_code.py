@@ -66,7 +66,7 @@ class BehindAHeadOfZeros(AveragesThePadding):
 )
 def test_a_loss_of_the_models_own_is_kept(tmp_path, cls, kind, task, expected):
     def build():
-        config = tiny(kind, task).config
+        config = tiny(kind, task, use_cache=False).config
         set_seed(0)
         return cls(config)
 
