@@ -89,7 +89,7 @@ def contend(contender, workload, *, cuda, passes):
         "disable_tqdm": True,
     }
     if contender.grouped:
-        # This is perfect grouping. Trainer's own sorts only within a part of the data.
+        # Trainer's own grouping sorts only within a part of the data, which here may be one batch.
         lengths = [len(ids) for ids in rows["input_ids"]]
         rows = rows.select(sorted(range(len(rows)), key=lengths.__getitem__))
     if contender.grouped or not cuda:  # A CPU gets a few random batches that are drawn beforehand.
