@@ -46,7 +46,7 @@ def test_rates_leave_out_evaluations_and_totals_outlast_a_resume(tmp_path, spend
     assert closing_line(caplog).startswith(
         "Time: 17 s (94% training steps, 6% evaluation); 8 real tokens/s, 75%"
     )
-    assert closing_line(caplog).endswith("pad each batch to its longest row, not to max_length.")
+    assert closing_line(caplog).endswith("To compute less padding, add PaddingFreeCallback().")
     assert warnings_in(caplog) == []
 
 

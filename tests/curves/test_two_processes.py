@@ -71,4 +71,4 @@ def test_each_launch_has_one_wandb_run_and_the_last_has_the_whole_curves(run, on
     killed, resumed = wandb_runs(run.out)
     assert killed.id != resumed.id  # Offline, one id would let the second sync erase the first.
     assert resumed.panels("loss")[-1] == one_process
-    assert resumed.values("eval/loss") == one_process["eval"][3:]
+    assert resumed.values("eval/loss") == one_process["eval"]

@@ -13,6 +13,7 @@ def bot_that_says(text, **options):
     return Chatbot(model, tokenizer, **{"max_new_tokens": 12} | options), script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["<EOL>", "<|user|>", "<|system|>", "<|assistant|>", "<|endoftext|>"])
 def test_reply_ends_before_anyone_else_speaks(end):
     bot, _ = bot_that_says(f" Hello there{end} my turn")

@@ -76,6 +76,7 @@ def test_a_masked_language_model_skips_logits_too(tmp_path):
     assert route_of(trainer) == ("FLAT", "SUPERVISED")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [

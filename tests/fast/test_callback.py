@@ -34,6 +34,7 @@ def messages(caplog):
     return [record.getMessage() for record in caplog.records if record.name.startswith("hf_trainkit")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "bloom"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize(
@@ -73,6 +74,7 @@ def twins(request, tmp_path_factory):
     return trainers
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.lists(
@@ -179,6 +181,7 @@ def with_positions_to_keep(rows):
 SQUARES = {"compute_loss_func": lambda outputs, labels, **_: outputs.logits.square().mean()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "options", "reason"),
     [
@@ -243,6 +246,7 @@ def test_a_resumed_run_with_dropout_ends_as_an_unbroken_one(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_health_check_still_sees_constant_predictions(tmp_path):
     model, health = tiny("gpt2"), TrainingHealthCallback()
     model.transformer.ln_f.weight.requires_grad_(False).zero_()
@@ -256,6 +260,16 @@ def test_the_health_check_still_sees_constant_predictions(tmp_path):
 def test_throughput_names_it_until_it_is_there(tmp_path, caplog, fast):
     trainer_for(tmp_path, llama(), fast=fast, width=60, parts={"callbacks": [ThroughputCallback()]}).train()
     assert ("To compute less padding" in caplog.text) == ("add PaddingFreeCallback()" in caplog.text) != fast
+
+
+@pytest.mark.parametrize(("width", "remedy"), [(60, "not to max_length."), (None, "group_by_length")])
+def test_throughput_has_other_remedies_where_it_would_step_aside(tmp_path, caplog, width, remedy):
+    options = {"cls": ReadsLogits, "per_device_train_batch_size": 8, "max_steps": 4}
+    rows = [{"input_ids": [5] * length, "labels": [5] * length} for length in [4] * 29 + [40, 45, 50]]
+    parts = {"callbacks": [ThroughputCallback()], "train_dataset": rows}
+    trainer_for(tmp_path, llama(), fast=False, width=width, parts=parts, **options).train()
+    assert remedy in caplog.text
+    assert "PaddingFreeCallback" not in caplog.text
 
 
 @pytest.mark.slow

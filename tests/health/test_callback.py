@@ -247,6 +247,7 @@ def test_compiled_model_is_judged_and_compiled_no_more_often(tmp_path, monkeypat
     assert codes(callback.findings) == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lora", "counting"), [(False, True), (True, False)])
 def test_sft_trainer_gets_no_finding(tmp_path, lora, counting):
     trl = pytest.importorskip("trl")

@@ -37,6 +37,7 @@ class SaveAt(TrainerCallback):
         control.should_save |= state.global_step in self.steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 @pytest.mark.parametrize(
     ("step", "arguments", "kept"),

@@ -140,6 +140,7 @@ def test_roberta_takes_512_and_says_why():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [tiny_gpt2, tiny_bart])
 @pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig", "LoraConfig"])
 def test_peft_prompts_take_their_virtual_tokens_off(build, method):
