@@ -14,7 +14,7 @@ from hf_trainkit._errors import InputError
 # safetensors, tokenizers and torch.save write from Rust and C++, and raise no OSError. A sharded save
 # quotes every rank's error.
 _FAILED_WRITE = re.compile(
-    r"(os error|Errno) \d+|No space left|inline_container|PytorchStreamWriter|iostream error"
+    r"(os error|Errno|Os \{ code:) \d+|No space left|inline_container|PytorchStreamWriter|iostream error"
 )
 _DAMAGED_WEIGHTS = (SafetensorError, pickle.UnpicklingError, EOFError)
 
