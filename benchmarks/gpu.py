@@ -87,8 +87,11 @@ def main():
     rehearse, began = parser.parse_args().rehearse, time.monotonic()
     if not rehearse and torch.cuda.device_count() != 1:
         sys.exit("This needs exactly one visible GPU: set CUDA_VISIBLE_DEVICES=0, or pass --rehearse.")
+    transformers.logging.set_verbosity_error()
     root = Path(__file__).parents[1]
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-qn0", "tests/fast/test_on_a_gpu.py"], cwd=root)
+    tests = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-n0", "tests/fast/test_on_a_gpu.py"], cwd=root
+    )
     peak = matmul_peak(rehearse)
 
     def contend(contender, build, passes=2):
