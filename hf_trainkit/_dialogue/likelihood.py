@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from hf_trainkit._trainer.generating import with_attention_masks
-from hf_trainkit._trainer.model import eval_mode
+from hf_trainkit._trainer.model import eval_mode, without_wrappers
 
 # Replies of like length go together, which spares most of the padding and bounds the logits.
 _REPLIES_AT_ONCE = 5
@@ -95,9 +95,7 @@ def _only_logits(model: Any, wanted: int | torch.Tensor) -> dict[str, Any]:
 
 
 def _takes(model: Any, argument: str) -> bool:
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return argument in inspect.signature(inner.forward).parameters
+    return argument in inspect.signature(without_wrappers(model).forward).parameters
 
 
 def _holds_only_attention(model: Any) -> bool:

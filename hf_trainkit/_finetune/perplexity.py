@@ -31,5 +31,8 @@ def perplexity(trainer: Trainer, rows: Dataset) -> float:
         if mine and count:
             nats, tokens = nats + loss * count, tokens + count
     totals = from_every_rank((nats, tokens))
-    mean = sum(part for part, _ in totals) / sum(part for _, part in totals)
-    return math.inf if mean > 700 else math.exp(mean)
+    return as_perplexity(sum(part for part, _ in totals), sum(part for _, part in totals))
+
+
+def as_perplexity(nats: float, tokens: int) -> float:
+    return math.inf if nats / tokens > 700 else math.exp(nats / tokens)

@@ -1,6 +1,5 @@
 """How good a bot is, on dialogues that it was not trained on."""
 
-import math
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from hf_trainkit._dialogue.likelihood import ReadPrompt, token_log_probs
 from hf_trainkit._dialogue.relevance import Ranker, Rating
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.habits import repeats_itself, which_are_copied
+from hf_trainkit._finetune.perplexity import as_perplexity
 from hf_trainkit._finetune.settings import default_max_length
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import counted
@@ -66,7 +66,7 @@ def perplexity_of(model: Any, rows: Dataset) -> float:
         supervised = [position for position, label in enumerate(row["labels"]) if label != IGNORED]
         nats -= float(token_log_probs(model, row["input_ids"], supervised).sum())
         tokens += len(supervised)
-    return math.inf if nats / tokens > 700 else math.exp(nats / tokens)
+    return as_perplexity(nats, tokens)
 
 
 def score_replies(

@@ -16,8 +16,12 @@ def model_of(trainer: Trainer) -> torch.nn.Module:
 
 
 def inner_model(trainer: Trainer) -> torch.nn.Module:
+    return without_wrappers(model_of(trainer))
+
+
+def without_wrappers(wrapped: torch.nn.Module) -> torch.nn.Module:
     """Return the model inside the wrappers of torch and of PEFT."""
-    model: Any = unwrapped(model_of(trainer))
+    model: Any = unwrapped(wrapped)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
