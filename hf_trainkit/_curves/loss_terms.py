@@ -14,11 +14,12 @@ from transformers import Trainer
 from hf_trainkit._curves.terms import Sums, TermTotals, scalar_terms
 from hf_trainkit._data.untouched import untouched_model
 from hf_trainkit._trainer.averaging import devices_sharing_the_count, rows_that_count, share_of_step
+from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.model import eval_mode, model_of
 from hf_trainkit._trainer.ranks import attempt_together, gather_between_cpus, on_any_rank
 from hf_trainkit._trainer.sharding import is_sharded
-from hf_trainkit._trainer.subscriber import Batch, Subscriber
+from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
 
 # The mixture-of-experts models of transformers return these as means over one batch.

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import Trainer
 
 from hf_trainkit._history.points import CURVE, evaluation_prefix, place_keys
+from hf_trainkit._trainer.events import callbacks_of
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.loss_code import (
     EVAL_LOSS_FIX,
@@ -16,7 +17,7 @@ from hf_trainkit._trainer.loss_code import (
     why_no_eval_loss,
 )
 from hf_trainkit._trainer.run import post_processes_predictions
-from hf_trainkit._trainer.subscriber import Subscriber, callbacks_of
+from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
 
 _NO_EVAL_LOSS = "no eval loss"

@@ -14,11 +14,12 @@ from hf_trainkit._curves.tokens import TokenCounter
 from hf_trainkit._history.points import SPEED
 from hf_trainkit._history.time_spent import OWNER, TimeSpent, duration
 from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.events import Batch, callbacks_of
 from hf_trainkit._trainer.losses import has_own_loss
 from hf_trainkit._trainer.model import inner_model
 from hf_trainkit._trainer.ranks import gather_between_cpus, is_distributed
 from hf_trainkit._trainer.stored import stored_state
-from hf_trainkit._trainer.subscriber import Batch, Subscriber, callbacks_of
+from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.versions import length_grouping
 
 logger = get_logger(__name__)

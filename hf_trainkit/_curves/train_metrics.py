@@ -5,12 +5,12 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._data.rows import fixed_sample, is_stream
 from hf_trainkit._data.snapshot import CannotUndo
 from hf_trainkit._data.untouched import untouched, untouched_metrics, untouched_model
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN_SAMPLE
+from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.ranks import attempt_together, from_every_rank, is_distributed, is_main_process
 from hf_trainkit._trainer.run import is_evaluating, is_new_evaluation, post_processes_predictions

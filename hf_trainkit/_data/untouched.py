@@ -11,8 +11,8 @@ import torch
 from transformers import Trainer
 
 from hf_trainkit._data.kinds import is_users
-from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._data.snapshot import Snapshot
+from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.model import model_of
 from hf_trainkit._trainer.sharding import is_sharded
 from hf_trainkit._trainer.side_evaluation import own_attributes

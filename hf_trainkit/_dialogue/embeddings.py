@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._dialogue.defusing import special_tokens
 from hf_trainkit._dialogue.template import DialogueTemplate
+from hf_trainkit._trainer.aside import preserved_random_state
 
 
 def row_count(model: PreTrainedModel) -> int:

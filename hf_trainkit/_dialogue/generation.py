@@ -11,10 +11,10 @@ import torch
 from jinja2 import TemplateError
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._dialogue.alternation import TurnRules
 from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
+from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.generating import with_attention_masks
 from hf_trainkit._trainer.model import eval_mode
 

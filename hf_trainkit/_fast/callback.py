@@ -22,6 +22,7 @@ from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.losses import is_in_step, outputs_reader
 from hf_trainkit._trainer.model import inner_model, is_compiled
 from hf_trainkit._trainer.ranks import gather_between_cpus, is_distributed
+from hf_trainkit._trainer.stack import running_call
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.swapping import swapped
 from hf_trainkit._trainer.warn_once import WarnOnce
@@ -70,8 +71,9 @@ class PaddingFreeCallback(Subscriber):
         return bool(run and run.positions < run.padded)
 
     @contextmanager
-    def _around_loss(self, trainer: Trainer, model: nn.Module, inputs: Mapping[str, Any]) -> Iterator[None]:
-        notes = Hooks.of(trainer).notes
+    def _around_loss(self, trainer: Trainer, model: nn.Module, returns_outputs: bool) -> Iterator[None]:
+        notes, inputs = Hooks.of(trainer).notes, running_call(trainer, "training_step").get("inputs")
+        inputs = inputs or running_call(trainer, "prediction_step").get("inputs", {})
         is_training = is_in_step(trainer, "training_step")
         is_in_a_step = is_training or is_in_step(trainer, "prediction_step")
         run = notes.get(PaddingFreeCallback)

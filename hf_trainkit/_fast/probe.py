@@ -10,12 +10,12 @@ from transformers import Trainer
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_trainkit._data.kinds import is_users
-from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._fast.block_trial import FILLER, BlockTrial, is_close
 from hf_trainkit._fast.parts import Call, is_plain, standing_in
 from hf_trainkit._fast.route import Body, Head, Pass, Route
 from hf_trainkit._fast.tokens import Padding, Task
 from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.ranks import gather_between_cpus, on_any_rank
 from hf_trainkit._trainer.side_pass import side_pass

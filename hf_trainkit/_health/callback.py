@@ -18,10 +18,11 @@ from hf_trainkit._health.monitor import Monitor
 from hf_trainkit._health.probes.base import LiveRun
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.text import tensorboard_for_text
+from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.notices import has_notices
 from hf_trainkit._trainer.ranks import on_any_rank
 from hf_trainkit._trainer.run import generates_while_training
-from hf_trainkit._trainer.subscriber import Batch, Subscriber, call_last
+from hf_trainkit._trainer.subscriber import Subscriber, call_last
 
 logger = get_logger(__name__)
 

@@ -11,9 +11,9 @@ from hf_trainkit._health.finding import NON_FINITE, Finding
 from hf_trainkit._health.probes.base import LiveRun, some_names
 from hf_trainkit._health.rules.training import NON_FINITE_FIX
 from hf_trainkit._history.points import as_number
+from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.sharding import local_part
-from hf_trainkit._trainer.subscriber import Batch
 
 # How many steps without one finite loss stop a run. A loss scaler copes with a few overflows.
 _PATIENCE = 20

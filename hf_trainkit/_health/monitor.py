@@ -23,8 +23,8 @@ from hf_trainkit._health.rules.course import Course
 from hf_trainkit._health.rules.rate import rate_cause
 from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.meaning import Meaning
+from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.notices import notices_of
-from hf_trainkit._trainer.subscriber import Batch
 
 T = TypeVar("T")
 

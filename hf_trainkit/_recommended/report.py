@@ -10,10 +10,10 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_trainkit._data.randomness import preserved_random_state
 from hf_trainkit._log import get_logger
 from hf_trainkit._report.page import REPORT_FILE, notebook_view, summarize_as_logged, write_page
 from hf_trainkit._sinks.run_file import keep_run
+from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.run import run_folder
 from hf_trainkit._trainer.subscriber import Subscriber, call_last
 from hf_trainkit._trainer.warn_once import WarnOnce

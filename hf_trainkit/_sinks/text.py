@@ -12,7 +12,7 @@ from hf_trainkit._history.points import TRAIN
 from hf_trainkit._sinks.event_files import AppendingWriter, is_remote
 from hf_trainkit._sinks.sink import Sink
 from hf_trainkit._sinks.tensorboard import TensorBoardSink
-from hf_trainkit._trainer.subscriber import callbacks_of
+from hf_trainkit._trainer.events import callbacks_of
 from hf_trainkit._trainer.versions import chosen_logging_dir
 
 # Trainer's push_to_hub uploads all of the output folder but the names that start with an underscore.

@@ -14,14 +14,15 @@ from typing import Any, SupportsIndex
 import torch
 from transformers import Trainer
 
+from hf_trainkit._trainer.events import Batch, Events, Phase, callbacks_of
 from hf_trainkit._trainer.host_copies import keeping_host_copies
+from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.lockstep import FirstPassInLockstep, Lockstep
 from hf_trainkit._trainer.ranks import is_distributed
-from hf_trainkit._trainer.run import is_evaluating
-from hf_trainkit._trainer.subscriber import Batch, Subscriber, callbacks_of
 
+_HOME = "_trainkit_hooks"
 # `copy` and `pickle` look this up on the instance, which lets a copy get hooks of its own.
-_HOME = "__reduce_ex__"
+_REDUCE = "__reduce_ex__"
 
 _WAITING_LOGS, _ADDED_METRICS = "waiting logs", "added metrics"
 
@@ -38,11 +39,12 @@ class Hooks:
         self._not_yet_called: Trainer | None = trainer
         self._wrappers: dict[str, _Wrapper] = {}
         self.notes: dict[object, Any] = {}
-        vars(trainer)[_HOME] = self._reduce
+        self.phases: list[Phase] = []  # the outermost first
+        vars(trainer).update({_HOME: self, _REDUCE: self._reduce})
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Hooks":
-        hooks = getattr(vars(trainer).get(_HOME), "__self__", None)
+        hooks = vars(trainer).get(_HOME)
         return hooks if isinstance(hooks, cls) and hooks._trainer() is trainer else cls(trainer)
 
     @property
@@ -53,9 +55,22 @@ class Hooks:
             )
         return trainer
 
+    @property
+    def phase(self) -> Phase | None:
+        """Return the innermost call under way, of those that some subscriber has had wrapped."""
+        return self.phases[-1] if self.phases else None
+
+    @contextmanager
+    def _in_phase(self, phase: Phase) -> Iterator[None]:
+        self.phases.append(phase)
+        try:
+            yield
+        finally:
+            self.phases.pop()
+
     def attach(self) -> None:
         """Wrap what the subscribers need. Call it again at any time: the user may have wrapped ours since."""
-        self._wrap(name for name in _METHODS if self._subscribers(name))
+        self._wrap(name for name in _METHODS if hasattr(self.trainer, name) and self._subscribers(name))
 
     def detach(self) -> None:
         """Put every method back. One that the user has wrapped since only passes its calls on."""
@@ -72,20 +87,20 @@ class Hooks:
 
     def _unwrap(self, attributes: dict[str, Any]) -> None:
         attributes.pop(_HOME, None)
+        attributes.pop(_REDUCE, None)
         for name in _METHODS:
             if isinstance(wrapper := attributes.get(name), _Wrapper):
                 del attributes[name]
                 if wrapper.shadowed is not None:
                     attributes[name] = wrapper.shadowed
 
-    def _subscribers(self, method: str) -> list[Subscriber]:
+    def _subscribers(self, method: str) -> list[Events]:
         return [
             callback
             for callback in callbacks_of(self.trainer)
-            if isinstance(callback, Subscriber)
+            if isinstance(callback, Events)
             and any(
-                getattr(type(callback), need) is not getattr(Subscriber, need)
-                for need in _METHODS[method][1:]
+                getattr(type(callback), need) is not getattr(Events, need) for need in _METHODS[method][1:]
             )
         ]
 
@@ -131,24 +146,42 @@ def is_stock(trainer: Trainer, method: str) -> bool:
     """Return whether the method is Trainer's own, neither overridden nor wrapped by the user."""
     found = getattr(trainer, method)
     found = found.__wrapped__ if isinstance(found, _Wrapper) else found
-    return getattr(found, "__func__", None) is getattr(Trainer, method)
+    return getattr(found, "__func__", None) is getattr(Trainer, method) and is_known(found)
 
 
 def _build_loader(
-    split: str, trainer: Trainer, subscribers: list[Subscriber], build: Call, /, *args: Any, **kwargs: Any
+    split: str, trainer: Trainer, subscribers: list[Events], build: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
     loader = build(*args, **kwargs)
     for subscriber in subscribers:
         subscriber._on_loader(trainer, loader, split)
-    # By now a subclass's `evaluate` has set things up, as Seq2SeqTrainer does for generation.
-    if split == "eval" and is_evaluating(trainer):
-        for subscriber in subscribers:
-            subscriber._before_evaluation(trainer)
     return loader
 
 
 def _evaluate(
-    trainer: Trainer, subscribers: list[Subscriber], loop: Call, /, dataloader: Any, *args: Any, **kwargs: Any
+    trainer: Trainer, subscribers: list[Events], evaluate: Call, /, *args: Any, **kwargs: Any
+) -> Any:
+    hooks = Hooks.of(trainer)
+    # Trainer calls `evaluate` again for each set of a dict.
+    for subscriber in subscribers if Phase.EVALUATION not in hooks.phases else ():
+        subscriber._before_evaluation(trainer)
+    with hooks._in_phase(Phase.EVALUATION):
+        return evaluate(*args, **kwargs)
+
+
+def _step(
+    phase: Phase, trainer: Trainer, subscribers: list[Events], step: Call, /, *args: Any, **kwargs: Any
+) -> Any:
+    if phase is Phase.PREDICTION_STEP and (args[2] if len(args) > 2 else kwargs.get("prediction_loss_only")):
+        phase = Phase.LOSS_ONLY_STEP
+    with Hooks.of(trainer)._in_phase(phase), ExitStack() as contexts:
+        for subscriber in subscribers:
+            contexts.enter_context(subscriber._around_step(trainer))
+        return step(*args, **kwargs)
+
+
+def _evaluation_loop(
+    trainer: Trainer, subscribers: list[Events], loop: Call, /, dataloader: Any, *args: Any, **kwargs: Any
 ) -> Any:
     prefix = kwargs.get("metric_key_prefix", "eval")
     for subscriber in subscribers:
@@ -169,7 +202,7 @@ def _evaluate(
 
 def _fetch(
     trainer: Trainer,
-    subscribers: list[Subscriber],
+    subscribers: list[Events],
     fetch: Call,
     /,
     epoch_iterator: Iterator[Any],
@@ -208,24 +241,26 @@ class _Timed:
             self.seconds += perf_counter() - start
 
 
-def _needs_lockstep(subscribers: list[Subscriber]) -> bool:
+def _needs_lockstep(subscribers: list[Events]) -> bool:
     return is_distributed() and any(subscriber._loader_errors for subscriber in subscribers)
 
 
-def _lockstep(trainer: Trainer, subscribers: list[Subscriber], loader: Any) -> Lockstep:
+def _lockstep(trainer: Trainer, subscribers: list[Events], loader: Any) -> Lockstep:
     return Lockstep(loader, trainer.args, tuple(kind for each in subscribers for kind in each._loader_errors))
 
 
 def _compute_loss(
-    trainer: Trainer, subscribers: list[Subscriber], compute: Call, /, *args: Any, **kwargs: Any
+    trainer: Trainer, subscribers: list[Events], compute: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
-    given = dict(zip(("model", "inputs"), args, strict=False)) | kwargs
+    given = dict(zip(("model", "inputs", "return_outputs"), args, strict=False)) | kwargs
     model, inputs = given.get("model"), given.get("inputs")
     inputs = dict(inputs) if isinstance(inputs, Mapping) else {}  # compute_loss may pop the labels
     with ExitStack() as contexts:
         if isinstance(model, torch.nn.Module):
             for subscriber in subscribers:
-                contexts.enter_context(subscriber._around_loss(trainer, model, inputs))
+                contexts.enter_context(
+                    subscriber._around_loss(trainer, model, bool(given.get("return_outputs")))
+                )
         watchers = [watcher for subscriber in subscribers if (watcher := subscriber._loss_watcher(trainer))]
         outputs = contexts.enter_context(_outputs_of(model)) if watchers else []
         result = compute(*args, **kwargs)
@@ -259,7 +294,7 @@ def _outputs_of(model: Any) -> Iterator[list[Any]]:
 
 
 def _log_evaluate_save(
-    trainer: Trainer, subscribers: list[Subscriber], act: Call, /, *args: Any, **kwargs: Any
+    trainer: Trainer, subscribers: list[Events], act: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
     for subscriber in subscribers:
         subscriber._before_logging(trainer)
@@ -271,7 +306,7 @@ def _log_evaluate_save(
 
 
 def _log(
-    trainer: Trainer, _: list[Subscriber], log: Call, /, logs: dict[str, Any], *args: Any, **kwargs: Any
+    trainer: Trainer, _: list[Events], log: Call, /, logs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     notes = Hooks.of(trainer).notes
     if "loss" in logs:
@@ -283,7 +318,7 @@ def _log(
     return result
 
 
-def _train(trainer: Trainer, subscribers: list[Subscriber], loop: Call, /, *args: Any, **kwargs: Any) -> Any:
+def _train(trainer: Trainer, subscribers: list[Events], loop: Call, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return loop(*args, **kwargs)
     except BaseException as error:
@@ -292,13 +327,17 @@ def _train(trainer: Trainer, subscribers: list[Subscriber], loop: Call, /, *args
         raise
 
 
-# Each method of Trainer, what runs in its place, and the parts of a Subscriber that need it.
+# Each method of Trainer, what runs in its place, and the events that need it.
 _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
     "get_train_dataloader": (partial(_build_loader, "train"), "_on_loader"),
-    "get_eval_dataloader": (partial(_build_loader, "eval"), "_on_loader", "_before_evaluation"),
+    "get_eval_dataloader": (partial(_build_loader, "eval"), "_on_loader"),
     "get_test_dataloader": (partial(_build_loader, "test"), "_on_loader"),
+    "evaluate": (_evaluate, "_before_evaluation"),
+    "training_step": (partial(_step, Phase.TRAINING_STEP), "_around_step"),
+    "prediction_step": (partial(_step, Phase.PREDICTION_STEP), "_around_step"),
+    "compute_ref_log_probs": (partial(_step, Phase.REFERENCE_STEP), "_around_step"),
     "evaluation_loop": (
-        _evaluate,
+        _evaluation_loop,
         "_on_evaluation_begin",
         "_on_evaluation_end",
         "_evaluation_logs",

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
+from hf_trainkit._trainer.events import callbacks_of
 from hf_trainkit._trainer.hooks import Hooks
-from hf_trainkit._trainer.stack import running_trainers
-from hf_trainkit._trainer.subscriber import Subscriber, callbacks_of
+from hf_trainkit._trainer.subscriber import Subscriber, running_trainers
 
 
 def join_trainers_of(model: nn.Module, kind: type[Subscriber], is_wanted: Callable[[Trainer], bool]) -> None:

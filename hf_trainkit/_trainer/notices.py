@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from transformers import Trainer
 
+from hf_trainkit._trainer.events import callbacks_of
 from hf_trainkit._trainer.hooks import Hooks
-from hf_trainkit._trainer.subscriber import callbacks_of
 
 
 class Notice(NamedTuple):

@@ -12,7 +12,7 @@ def run_folder(trainer: Trainer) -> str:
 
 
 def trial_number(trainer: Trainer) -> int | None:
-    return getattr(running_call(trainer, "train").get("trial"), "number", None)
+    return getattr(getattr(trainer, "_trial", None), "number", None)
 
 
 def loss_scale(trainer: Trainer) -> float | None:

@@ -12,8 +12,8 @@ from hf_trainkit._health.check import Tally
 from hf_trainkit._health.finding import IGNORED_CODE, Finding
 from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.history import History
+from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.sharding import is_sharded
-from hf_trainkit._trainer.subscriber import Batch
 from hf_trainkit._trainer.warn_once import WarnOnce
 
 

@@ -10,7 +10,7 @@ from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe
 from hf_trainkit._health.probes.replay import Replay, logits_of
 from hf_trainkit._health.rules.scores import CONSTANT_FIX
-from hf_trainkit._trainer.subscriber import Batch
+from hf_trainkit._trainer.events import Batch
 
 _MOST_ROWS, _MOST_TOKENS = 64, 16
 

@@ -9,7 +9,7 @@ from hf_trainkit._health.probes.base import LiveRun
 from hf_trainkit._health.setup.evidence import Setup
 from hf_trainkit._health.setup.gather import add_batch, gather, wants_classes, wants_rows
 from hf_trainkit._health.setup.order import SORTED_DATA
-from hf_trainkit._trainer.subscriber import Batch
+from hf_trainkit._trainer.events import Batch
 
 _STEPS = 16
 

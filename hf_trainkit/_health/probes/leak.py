@@ -12,7 +12,7 @@ from hf_trainkit._health.probes.replay import Replay
 from hf_trainkit._health.rules.training import LEAK_FIX, sudden_zero_loss
 from hf_trainkit._history.meaning import Kind, Meaning
 from hf_trainkit._history.points import as_number
-from hf_trainkit._trainer.subscriber import Batch
+from hf_trainkit._trainer.events import Batch
 
 # The model is tested once as the loss passes each of these.
 _LOW_LOSSES = (1.0, 0.3, 0.05)

@@ -12,8 +12,8 @@ from hf_trainkit._health.probes.updates import sample_weights
 from hf_trainkit._health.rules.course import Fit, Updates
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.series import Series
+from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loss_code import shares_of_a_step
-from hf_trainkit._trainer.subscriber import Batch
 
 FIRST_STEP = 32  # after the first few. A shorter run is not judged by its progress.
 _SAMPLES = 256

@@ -10,7 +10,7 @@ from torch.nn import functional
 from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import Probe
 from hf_trainkit._health.probes.replay import logits_of
-from hf_trainkit._trainer.subscriber import Batch
+from hf_trainkit._trainer.events import Batch
 
 _LOSSES = {"LogSoftmax": "cross-entropy", "BinaryCrossEntropyWithLogits": "BCEWithLogitsLoss"}
 _SQUASHES = ("Softmax", "Sigmoid")

@@ -10,8 +10,8 @@ from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe, some_names
 from hf_trainkit._health.rules.training import FROZEN_FIX, MASKED_LABELS_FIX, ZERO_RATE_FIX
 from hf_trainkit._text import counted
+from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.run import generates_while_training, loss_scale, scaler_skipped_step
-from hf_trainkit._trainer.subscriber import Batch
 
 _ZERO_RATE_STEPS = 5
 _PATIENT_STEPS = 16

@@ -1,0 +1,65 @@
+"""Telling the libraries' own code, whose behaviour we rely on, from all other code."""
+
+import sys
+from functools import partial
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+_LIBRARIES = frozenset({"accelerate", "bitsandbytes", "hf_trainkit", "peft", "torch", "transformers", "trl"})
+# Their decorators only pass a call on.
+_PLUMBING = frozenset({"contextlib", "functools"})
+
+
+def is_known(code: Any) -> bool:
+    """Return whether a class or a callable is the very one that a library defines, with nothing else inside.
+
+    A name can be copied, as `functools.wraps` does, so a function is known by the globals that it runs in.
+    """
+    return _is_known(code, {})
+
+
+def _is_known(code: Any, seen: dict[int, object]) -> bool:
+    if id(code) in seen:
+        return True
+    seen[id(code)] = code  # held, so that no id is used twice
+    if isinstance(code, MethodType):
+        return _is_known(code.__func__, seen)
+    if isinstance(code, type | BuiltinFunctionType):
+        return _package(code.__module__) in _LIBRARIES
+    if isinstance(code, FunctionType):
+        name = code.__globals__.get("__name__")
+        is_at_home = getattr(sys.modules.get(name or ""), "__dict__", None) is code.__globals__
+        is_own = is_at_home and _package(name) in _LIBRARIES | _PLUMBING
+        inside = [*map(_contents, code.__closure__ or ())]
+    elif isinstance(code, partial):
+        is_own, inside = _is_known(code.func, seen), [*code.args, *code.keywords.values()]
+    else:
+        is_own, inside = _is_known(type(code), seen), []
+    calls = [each for each in inside if isinstance(each, FunctionType | MethodType | partial)]
+    calls += filter(None, [getattr(code, "__wrapped__", None)])
+    return is_own and all(_is_known(call, seen) for call in calls)
+
+
+def _contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return None
+
+
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def unknown_hook(model: nn.Module) -> str | None:
+    """Return where a hook that no library made runs with the model, as in "a hook on Linear"."""
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "a hook on every module"
+    for part in model.modules():
+        kinds = (part._forward_pre_hooks, part._forward_hooks, part._backward_pre_hooks, part._backward_hooks)
+        if any(hooks and not all(map(is_known, hooks.values())) for hooks in kinds):
+            return f"a hook on {type(part).__name__}"
+    return None
