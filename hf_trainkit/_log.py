@@ -4,6 +4,7 @@ import logging
 import sys
 
 _PACKAGE = logging.getLogger("hf_trainkit")
+SWALLOWED = logging.getLogger("hf_trainkit.swallowed")
 
 
 class _ConsoleHandler(logging.Handler):
@@ -28,3 +29,11 @@ if _PACKAGE.level == logging.NOTSET:
 
 def get_logger(name: str) -> logging.Logger:
     return logging.getLogger(name)
+
+
+def note_swallowed(error: BaseException) -> None:
+    """Call this wherever an unexpected error is caught so that the run goes on.
+
+    The traceback shows at the level DEBUG. In the tests it is a failure, unless the test expects it.
+    """
+    SWALLOWED.debug("An error was caught, and the run goes on.", exc_info=error)

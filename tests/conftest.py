@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from collections import Counter
 
@@ -17,6 +18,8 @@ os.environ.pop("TENSORBOARD_LOGGING_DIR", None)
 import pytest
 from hypothesis import HealthCheck, settings
 
+from hf_trainkit._log import SWALLOWED
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -28,10 +31,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "swallows: the package is meant to catch an error and go on")
+
+
 def pytest_collection_modifyitems(items):
     """Files go to the workers in this order, and a long one at the end would leave the other idle."""
     slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
     items.sort(key=lambda item: -slow[item.path])
+
+
+@pytest.fixture(autouse=True)
+def swallowed(request):
+    """The tracebacks of the errors that the package caught. Any fails a test that is not marked."""
+    tracebacks, handler = [], logging.Handler()
+    # As text, since an error holds its frames, and through them the model.
+    handler.emit = lambda record: tracebacks.append(handler.format(record))
+    SWALLOWED.setLevel(logging.DEBUG)
+    SWALLOWED.handlers, SWALLOWED.propagate = [handler], False
+    yield tracebacks
+    if tracebacks and not request.node.get_closest_marker("swallows"):
+        pytest.fail(f"If this is meant to happen, mark the test `swallows`.\n{tracebacks[0]}", pytrace=False)
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,7 @@ from hf_trainkit._health.rules.course import Course
 from hf_trainkit._health.rules.rate import rate_cause
 from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.meaning import Meaning
+from hf_trainkit._log import note_swallowed
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.notices import notices_of
 
@@ -71,6 +72,7 @@ class Monitor:
             try:
                 finding = question(probe)
             except Exception as error:
+                note_swallowed(error)
                 self._run.step_aside(probe.code, f"it cannot work on this run ({error!r})")
                 self._probes.remove(probe)
                 continue
@@ -207,6 +209,7 @@ class Monitor:
         try:
             work()
         except Exception as error:
+            note_swallowed(error)
             self._first_batches.is_open = False
             reason = f"they cannot work on this run ({error!r})"
             self._run.tally.skip([check.code for check in SETUP_CHECKS], reason)
@@ -244,6 +247,7 @@ class Monitor:
         try:
             return check()
         except Exception as error:
+            note_swallowed(error)
             self._run.warn(
                 f"TrainingHealthCallback could not check for {code} at step {self._run.step:,} "
                 f"({error!r}). It goes on trying.",

@@ -203,11 +203,13 @@ def test_unusual_output_is_no_trouble(tmp_path):
     assert (callback.findings, trainer.state.global_step) == ([], 40)
 
 
-def test_probe_that_fails_steps_aside_and_the_others_go_on(tmp_path, monkeypatch, caplog):
+@pytest.mark.swallows
+def test_probe_that_fails_steps_aside_and_the_others_go_on(tmp_path, monkeypatch, caplog, swallowed):
     monkeypatch.setattr(base.LiveRun, "rates", lambda _: 1 / 0)
     callback, trainer = watched(twisted("softmax"), tmp_path)
     assert (codes(callback.findings), trainer.state.global_step) == (["softmax-twice"], 40)
     assert "skips weights-reset: it cannot work on this run (ZeroDivisionError" in caplog.text
+    assert "ZeroDivisionError" in swallowed[0]
 
 
 def test_ordinary_step_reads_nothing_from_the_device(tmp_path):

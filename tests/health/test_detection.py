@@ -1,20 +1,11 @@
 """Each planted fault gets its code and no other, and each healthy run gets none."""
 
-import logging
-
 import pytest
 
 from hf_trainkit import diagnose
 from hf_trainkit._health.catalog import CODES
 from tests.support.health import ALSO, FAULTS, HEALTHY, codes, watched
 from tests.support.health_mistakes import IN_TRAINING, SET_UP
-
-
-@pytest.fixture(autouse=True)
-def _no_probe_steps_aside(caplog):
-    caplog.set_level(logging.DEBUG, "hf_trainkit")
-    yield
-    assert [record.exc_info for record in caplog.get_records("call") if record.exc_info] == []
 
 
 @pytest.mark.slow

@@ -200,6 +200,7 @@ def test_a_run_that_is_stopped_with_sound_weights_is_saved(tmp_path, strategy, c
     assert "saved as checkpoint-20" in caplog.text
 
 
+@pytest.mark.swallows
 def test_one_failed_look_does_not_end_the_protection(tmp_path, monkeypatch, caplog):
     failures, look = [RuntimeError("busy")] * 3, finite.local_part
 
