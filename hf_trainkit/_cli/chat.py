@@ -52,8 +52,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     options = vars(build_parser().parse_args(argv))
     from hf_trainkit._dialogue.chatbot import Chatbot
+    from hf_trainkit._finetune.refusals import loading
     from hf_trainkit._finetune.terminal import plain_if_redirected, transformers_bars
-    from hf_trainkit._trainer.refusals import loading
 
     model, name = options.pop("model"), options.pop("name")
     with loading(model), plain_if_redirected(), transformers_bars(shown=sys.stdin.isatty()):

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hf_trainkit._errors import InputError
+from hf_trainkit._finetune.checkpoint_files import MODEL_FILES, TOKENIZER_FILES, WEIGHTS, matches
 from hf_trainkit._finetune.checkpoints import Checkpoints
 from hf_trainkit._finetune.manifest import CURVES_FILE, Manifest, notes_in
 from hf_trainkit._finetune.outcome import is_worse
@@ -18,7 +19,6 @@ from hf_trainkit._finetune.settings import Settings
 from hf_trainkit._health.record import RECORD_FILE
 from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._log import get_logger
-from hf_trainkit._trainer.checkpoint_files import MODEL_FILES, TOKENIZER_FILES, WEIGHTS, matches
 
 logger = get_logger(__name__)
 

@@ -6,12 +6,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.process import BaseProcess
 from typing import Any
-from unittest.mock import patch
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_trainkit._finetune.patches import workers_deaf_to_ctrl_c
 from hf_trainkit._trainer.ranks import is_main_process, on_any_rank
 
 # A launcher may pass on the signal that the terminal has already sent.
@@ -34,7 +33,7 @@ class SaveOnInterrupt(TrainerCallback):
         )
         before = {number: signal.signal(number, self._on_signal) for number in signals}
         try:
-            with _workers_deaf_to_ctrl_c():
+            with workers_deaf_to_ctrl_c():
                 yield
         finally:
             for number, handler in before.items():
@@ -79,26 +78,3 @@ class SaveOnInterrupt(TrainerCallback):
                     os.write(2, b"\nSaving a checkpoint after this step. Ctrl-C again quits without one.\n")
         elif number == signal.SIGINT and time.monotonic() - self._asked_at > _ECHO_SECONDS:
             raise KeyboardInterrupt
-
-
-@contextmanager
-def _workers_deaf_to_ctrl_c() -> Iterator[None]:
-    """Start data loaders with SIGINT blocked. A terminal sends it to them too, and their death ends the run.
-
-    A spawned worker inherits no handler, and spends seconds on imports before it could set one. It does
-    inherit the mask, as does a fork server.
-    """
-    if not hasattr(signal, "pthread_sigmask"):  # Windows
-        yield
-        return
-    start = BaseProcess.start
-
-    def start_deaf(process: BaseProcess) -> None:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
-            start(process)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    with patch.object(BaseProcess, "start", start_deaf):
-        yield

@@ -11,9 +11,9 @@ from transformers import TrainerState
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.folder import OutputFolder
 from hf_trainkit._finetune.processes import ReportedByMain, everywhere, on_main
+from hf_trainkit._finetune.refusals import writing
 from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._trainer.ranks import from_every_rank, is_distributed, is_main_process
-from hf_trainkit._trainer.refusals import writing
 
 
 class FolderKeeper:

@@ -18,9 +18,9 @@ from transformers import TrainerState
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._files import replacing
+from hf_trainkit._finetune import checkpoint_files as names
 from hf_trainkit._health.record import RECORD_FILE
 from hf_trainkit._history.run import STATE_FILE, checkpoint_step
-from hf_trainkit._trainer import checkpoint_files as names
 from hf_trainkit._trainer.stored import stored_state
 
 OWNER = "finetune"  # The key of the notes in a trainer state.

@@ -17,8 +17,8 @@ from hf_trainkit._dialogue.generation import store_sampling
 from hf_trainkit._dialogue.own_template import OwnTemplateEncoder
 from hf_trainkit._dialogue.setup import dialogue_token_ids, setup_dialogue, upgrade_template
 from hf_trainkit._errors import InputError
+from hf_trainkit._finetune.refusals import loading, writing
 from hf_trainkit._finetune.settings import Settings
-from hf_trainkit._trainer.refusals import loading, writing
 
 
 def load(name: str, system: str | None = None) -> tuple[Any, Any]:

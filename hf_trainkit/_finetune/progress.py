@@ -22,9 +22,9 @@ from transformers import (
 from hf_trainkit._chats.redact import redact
 from hf_trainkit._dialogue.generation import Reply
 from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
+from hf_trainkit._finetune.checkpoint_files import choose_best_among
 from hf_trainkit._finetune.manifest import OWNER
 from hf_trainkit._text import counted
-from hf_trainkit._trainer.checkpoint_files import choose_best_among
 from hf_trainkit._trainer.ranks import is_main_process
 from hf_trainkit._trainer.stored import stored_state
 

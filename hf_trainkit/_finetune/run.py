@@ -21,6 +21,7 @@ from hf_trainkit._dialogue.setup import dialogue_token_ids
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune import data
 from hf_trainkit._finetune.folder import OutputFolder
+from hf_trainkit._finetune.fsdp_adapters import adapters_under_fsdp
 from hf_trainkit._finetune.interrupt import SaveOnInterrupt
 from hf_trainkit._finetune.keeper import FolderKeeper
 from hf_trainkit._finetune.manifest import CURVES_FILE, OWNER
@@ -37,6 +38,7 @@ from hf_trainkit._finetune.progress import (
     TimeEstimate,
     no_false_alarm,
 )
+from hf_trainkit._finetune.refusals import write_error, writing
 from hf_trainkit._finetune.review import Review
 from hf_trainkit._finetune.settings import (
     Settings,
@@ -49,15 +51,13 @@ from hf_trainkit._finetune.settings import (
     training_arguments,
 )
 from hf_trainkit._finetune.terminal import plain_if_redirected, transformers_bars
+from hf_trainkit._finetune.trainer import CarefulTrainer
 from hf_trainkit._health.callback import TrainingHealthCallback
 from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._length.callback import SequenceLengthGuardCallback
 from hf_trainkit._log import get_logger
 from hf_trainkit._report.plot import plot_curves, save_figure
-from hf_trainkit._trainer.careful import CarefulTrainer
-from hf_trainkit._trainer.fsdp_adapters import adapters_under_fsdp
 from hf_trainkit._trainer.ranks import is_main_process
-from hf_trainkit._trainer.refusals import write_error, writing
 from hf_trainkit._trainer.stored import stored_state
 from hf_trainkit._trainer.versions import chosen_logging_dir
 

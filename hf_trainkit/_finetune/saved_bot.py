@@ -16,11 +16,11 @@ from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.data import Split, dialogue_key, digest_of, split_dialogues
 from hf_trainkit._finetune.leaks import Leaks, find_leaks
 from hf_trainkit._finetune.manifest import notes_in
+from hf_trainkit._finetune.refusals import loading
 from hf_trainkit._finetune.score import ReplyScores, perplexity_of, score_replies
 from hf_trainkit._finetune.settings import default_max_length
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import counted
-from hf_trainkit._trainer.refusals import loading
 
 logger = get_logger(__name__)
 

@@ -13,7 +13,7 @@ from accelerate import PartialState
 from transformers import IntervalStrategy, PreTrainedTokenizerBase, TrainingArguments
 
 from hf_trainkit._errors import InputError
-from hf_trainkit._trainer.refusals import refusing_arguments
+from hf_trainkit._finetune.refusals import refusing_arguments
 
 LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 1e-3
 _WARMUP_SHARE = 0.05

@@ -15,7 +15,6 @@ from hf_trainkit._history import settings, time_spent
 from hf_trainkit._history.history import flattened
 from hf_trainkit._history.points import as_number
 from hf_trainkit._history.run import RUN_FILE, RUN_FORMAT, load_run
-from hf_trainkit._trainer.careful import CarefulTrainer
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.run import run_folder
 from hf_trainkit._trainer.stored import STATE_KEY, stored_state
@@ -38,7 +37,7 @@ def keep_run(trainer: Trainer) -> None:
     """Write the file, if this Trainer has trained: an evaluation alone must not replace a run's history."""
     if not (trainer.args.should_save and trainer.state.max_steps and trainer.state.global_step):
         return
-    if isinstance(trainer, CarefulTrainer):  # finetune saves the state, and accounts for each file.
+    if getattr(trainer, "saves_own_history", False):  # finetune does, and accounts for each file.
         return
     file = Path(run_folder(trainer)) / RUN_FILE
     try:

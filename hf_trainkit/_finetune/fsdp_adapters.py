@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import Trainer
+
+from hf_trainkit._finetune.patches import adapter_checkpoints_for_fsdp_1
+from hf_trainkit._trainer.swapping import swapped
 
 
 @contextmanager
@@ -24,22 +26,8 @@ def adapters_under_fsdp(trainer: Trainer) -> Iterator[None]:
             else:
                 # The frozen table and its trainable rows share a unit, which a flat parameter cannot do.
                 plugin.use_orig_params = True
-                # Accelerate calls these. PEFT's own fail on the ranks that gather no weights, and match
-                # no names when they load into FSDP 1's wrappers.
-                patches.enter_context(patch("peft.get_peft_model_state_dict", _adapter_weights))
-                patches.enter_context(patch("peft.set_peft_model_state_dict", _load_adapter_weights))
+                patches.enter_context(adapter_checkpoints_for_fsdp_1())
         yield
-
-
-def _adapter_weights(model: torch.nn.Module, adapter_name: str) -> dict[str, torch.Tensor]:
-    return {name: value for name, value in model.state_dict().items() if adapter_name in name.split(".")}
-
-
-def _load_adapter_weights(model: torch.nn.Module, weights: dict[str, torch.Tensor], adapter_name: str) -> Any:
-    result = model.load_state_dict(weights, strict=False)
-    if result.unexpected_keys:
-        raise RuntimeError(f"The checkpoint has weights that the model lacks: {result.unexpected_keys}")
-    return result
 
 
 def _keep_tied_tokens_in_one_shard(trainer: Trainer) -> None:
@@ -64,8 +52,8 @@ def _keep_tied_tokens_in_one_shard(trainer: Trainer) -> None:
                 module.register_parameter(name, getattr(first, first_name))
 
     def prepare_without_seeing_them(*args: Any, **kwargs: Any) -> Any:
-        with patch.dict(
-            vars(model),
+        with swapped(
+            model,
             get_input_embeddings=lambda: None,
             get_output_embeddings=lambda: None,
             tie_weights=tie_weights,

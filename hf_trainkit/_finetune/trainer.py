@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import torch
 import torch.distributed as dist
 from transformers import Trainer
 
 from hf_trainkit._errors import InputError
-from hf_trainkit._trainer.refusals import refusing_arguments, writing
+from hf_trainkit._finetune.patches import torch_save_through
+from hf_trainkit._finetune.refusals import refusing_arguments, writing
 from hf_trainkit._trainer.sharding import is_sharded
+from hf_trainkit._trainer.swapping import swapped
 
 
 class CarefulTrainer(Trainer):
@@ -24,6 +24,7 @@ class CarefulTrainer(Trainer):
     """
 
     resumed_step = 0
+    saves_own_history = True  # The curve callbacks then leave no file of their own in its folder.
 
     def __init__(self, *, checkpointing: Callable[[Callable[[], None]], None], **arguments: Any) -> None:
         with refusing_arguments():
@@ -92,11 +93,7 @@ class CarefulTrainer(Trainer):
             except InputError as error:
                 failures.append(error)
 
-        with (
-            writing(folder),
-            patch.object(self, "_save", partial(attempt, self._save)),
-            patch.object(torch, "save", partial(attempt, torch.save)),
-        ):
+        with writing(folder), swapped(self, _save=partial(attempt, self._save)), torch_save_through(attempt):
             yield
         if failures:
             raise failures[0]
