@@ -15,10 +15,10 @@ from hf_trainkit._errors import FileError
 from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.meaning import Facts
 from hf_trainkit._history.points import TRAIN, Point
+from hf_trainkit._history.settings import public_settings
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.event_files import WRITE_ERRORS
 from hf_trainkit._sinks.folders import dated_name, folder_name
-from hf_trainkit._sinks.settings import public_settings
 from hf_trainkit._sinks.tensorboard import TensorBoardSink
 from hf_trainkit._sinks.text import OwnsTensorBoard
 from hf_trainkit._trainer.run import trial_number

@@ -12,8 +12,8 @@ from transformers.integrations import WandbCallback
 from hf_trainkit._curves.callback import CurveCallback, Start
 from hf_trainkit._history.points import CURVE, Point
 from hf_trainkit._history.series import Series
+from hf_trainkit._history.settings import public_settings
 from hf_trainkit._log import get_logger
-from hf_trainkit._sinks.settings import public_settings
 from hf_trainkit._sinks.wandb import WandbSink, active_run, is_offline
 from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.events import callbacks_of

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 import re
 import zipfile
@@ -14,7 +15,7 @@ from hf_trainkit._log import get_logger
 logger = get_logger(__name__)
 
 OWNER = "settings"  # the key of the record in a checkpoint
-Settings = dict[str, str]
+SettingTexts = dict[str, str]
 
 _SECRET = re.compile(
     r"(^|[._-])(token|key|apikey|auth\w*|pin|pwd?|pass|bearer|cookie)($|\.)|secret|passw|credential", re.I
@@ -30,10 +31,12 @@ _CHOICE = re.compile(
     r"|architectures|bias|report_to|version|side|aggregation|precision|fsdp|scale_rewards|tokens_seen)$"
 )
 _WORD = re.compile(r"[A-Za-z][A-Za-z_.-]{0,39}\d{0,3}([_-][a-z\d]{1,8}){0,3}|\d+(\.\d+)*")
+_KEY = re.compile(r"[\w.-]{1,80}")
 _NAME = re.compile(r"[\w.-]{1,80}(/[\w.-]{1,80})?")
 _NAMES = {"model", "metric_for_best_model"}
 _TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,})")
 _FOLDERS = re.compile(r"(?<![\w.:/)\]])(?:~|[A-Za-z]:)?[/\\](?:[^\s/\\\"'`,;:]+[/\\])+")
+_LONGEST_LIST = 12
 _LARGEST_FILE = 2**22
 
 
@@ -42,26 +45,32 @@ def without_folders(text: str) -> str:
     return _TOKEN.sub("<hidden>", _FOLDERS.sub("…/", text))
 
 
-def shareable(values: Mapping[str, Any]) -> Settings:
-    return dict(_flat(values, ""))
+def public_settings(args: Any, model: Any) -> dict[str, Any]:
+    """Return `args` and, if the model has one, `model_config`, as JSON values for a tracker."""
+    settings = {"args": _scrubbed(args.to_dict())}
+    if config := _as_dict(getattr(model, "config", None)):
+        settings["model_config"] = _scrubbed({"model": _name_of(model)}) | _scrubbed(config, "config.")
+    return settings
 
 
-def live_settings(trainer: Any) -> Settings:
+def shareable(values: Mapping[str, Any]) -> SettingTexts:
+    """Return what is safe as flat text, such as {"config.architectures": "BertModel"}."""
+    return dict(_flat(_scrubbed(values), ""))
+
+
+def live_settings(trainer: Any) -> SettingTexts:
     model = trainer.model
-    config, adapters = getattr(model, "config", None), getattr(model, "peft_config", None)
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    source = str(getattr(config, "_name_or_path", None) or "")
-    is_local = Path(source).is_absolute() or Path(source).exists()
+    adapters = getattr(model, "peft_config", None)
     values = trainer.args.to_dict() | {
-        "model": (Path(source).name if is_local else source) or type(inner).__name__,
+        "model": _name_of(model),
         "processes": trainer.args.world_size,
-        "config": _as_dict(config),
+        "config": _as_dict(getattr(model, "config", None)),
         "adapter": _as_dict(next(iter(adapters.values()), None) if isinstance(adapters, dict) else None),
     }
     return shareable(values)
 
 
-def saved_settings(folders: list[Path]) -> Settings:
+def saved_settings(folders: list[Path]) -> SettingTexts:
     """Read what any Trainer saves beside a model, from the first folder that has each file."""
     values: dict[str, Any] = {}
     for name, group in (
@@ -84,31 +93,45 @@ def _as_dict(config: Any) -> dict[str, Any]:
     return config.to_dict() if hasattr(config, "to_dict") else {}
 
 
-def _flat(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+def _name_of(model: Any) -> str:
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    source = str(getattr(getattr(model, "config", None), "_name_or_path", None) or "")
+    is_local = os.path.isabs(source) or os.path.exists(source)
+    return (Path(source).name if is_local else source) or type(inner).__name__
+
+
+def _scrubbed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Keep numbers, switches and known choices. Every setting that leaves the process passes here."""
+    kept: dict[str, Any] = {}
     for key, value in values.items():
         name = f"{prefix}{key}"
-        if _SECRET.search(name) or _PRIVATE.search(name) or not re.fullmatch(r"[\w.-]{1,80}", name):
+        if _SECRET.search(name) or _PRIVATE.search(name) or not _is_safe(name, _KEY):
             continue
+        value = getattr(value, "value", value)  # an Enum's
+        allowed = _NAME if name in _NAMES else _WORD if _CHOICE.search(name) else None
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{name}.")
-        elif (text := _spelled(value, _allowed_text(name))) is not None:
-            yield name, text
+            kept[str(key)] = _scrubbed(value, f"{name}.")
+        elif isinstance(value, list | tuple | set):
+            items = [getattr(item, "value", item) for item in value]
+            if len(items) <= _LONGEST_LIST and all(_is_safe(item, allowed) for item in items):
+                kept[str(key)] = sorted(items, key=str) if isinstance(value, set) else items
+        elif _is_safe(value, allowed):
+            kept[str(key)] = value
+    return kept
 
 
-def _allowed_text(name: str) -> re.Pattern[str] | None:
-    return _NAME if name in _NAMES else _WORD if _CHOICE.search(name) else None
-
-
-def _spelled(value: Any, allowed: re.Pattern[str] | None) -> str | None:
-    value = getattr(value, "value", value)  # an Enum's
-    if isinstance(value, list | tuple | set) and len(value) <= 12:
-        items = [
-            _spelled(item, allowed) for item in (sorted(value, key=str) if isinstance(value, set) else value)
-        ]
-        return None if None in items else ", ".join(map(str, items)) or "None"
+def _is_safe(value: Any, allowed_text: re.Pattern[str] | None) -> bool:
     if isinstance(value, str):
-        return value if allowed and allowed.fullmatch(value) and not _TOKEN.search(value) else None
-    return str(value) if isinstance(value, int | float | None) else None
+        return bool(allowed_text and allowed_text.fullmatch(value) and not _TOKEN.search(value))
+    return isinstance(value, int | float | None)
+
+
+def _flat(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, ", ".join(map(str, value if isinstance(value, list) else [value])) or "None"
 
 
 class _Inert:

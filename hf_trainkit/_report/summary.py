@@ -12,7 +12,7 @@ from hf_trainkit._history.importance import key_metrics
 from hf_trainkit._history.points import as_number, evaluation_prefix, is_closing_summary
 from hf_trainkit._history.run import Run, RunSource, is_trainer
 from hf_trainkit._history.series import Series
-from hf_trainkit._history.settings import Settings, live_settings, saved_settings, without_folders
+from hf_trainkit._history.settings import SettingTexts, live_settings, saved_settings, without_folders
 from hf_trainkit._history.time_spent import TimeSpent
 from hf_trainkit._report.chart import number
 from hf_trainkit._text import counted
@@ -130,7 +130,7 @@ class Summary:
         return replace(spent, compute=spent.total - spent.evaluation)
 
     @cached_property
-    def settings(self) -> Settings:
+    def settings(self) -> SettingTexts:
         if isinstance(stored := self._stored(settings.OWNER), dict) and stored:
             return {str(name): str(value) for name, value in stored.items()}
         run = self.run

@@ -9,10 +9,16 @@ import torch
 from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.tensorboard import SummaryWriter
 
-from hf_trainkit import CombinedTensorBoardCallback, LossTermsCallback, TrainingHealthCallback
+from hf_trainkit import (
+    CombinedTensorBoardCallback,
+    LossTermsCallback,
+    TrainingHealthCallback,
+    recommended_callbacks,
+)
 from tests.support.curves import LOSS, At, logged, runs_under, steps, warnings_in, written
 from tests.support.health import AfterStep, poison
 from tests.support.loss_terms import TwoTerms
+from tests.support.secrets import SECRET, trainer_with_secrets
 from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
 
 
@@ -103,14 +109,15 @@ def test_other_values_get_one_warning_per_key_and_checkpoints_still_save(make, t
     assert steps(written(tb / "train")[LOSS]) == [2, 4, 6, 8]
 
 
-def test_arguments_and_config_are_recorded_without_secrets(make, tb):
-    model = tiny_classifier(api_key="key-1", source="https://me:pass-2@example.org/m", note="hf_" + "x" * 34)
-    make(trainer={"model": model}, hub_token="token-3").train()
-    train = written(tb / "train")
-    assert json.loads(train["args"][0][1])["learning_rate"] == 1e-3
-    assert json.loads(train["model_config"][0][1])["hidden_size"] == 16
-    everything = b"".join(file.read_bytes() for file in tb.rglob("*tfevents*"))
-    assert [secret for secret in (b"key-1", b"pass-2", b"token-3", b"hf_xxx") if secret in everything] == []
+def test_arguments_and_config_are_recorded_without_secrets(tmp_path):
+    trainer_with_secrets(tmp_path, recommended_callbacks()).train()
+    (folder,) = tmp_path.glob("runs/*/train")
+    arguments, config = (json.loads(written(folder)[tag][0][1]) for tag in ("args", "model_config"))
+    assert (arguments["learning_rate"], arguments["lr_scheduler_type"]) == (1e-3, "linear")
+    assert (arguments["storage"], config["hidden_size"]) == ({"retries": 3}, 16)
+    files = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert {"report.html", "trainkit_run.json"} <= {file.name for file in files}
+    assert [file.name for file in files if SECRET.encode() in file.read_bytes()] == []
 
 
 def test_the_default_folder_is_under_output_dir_and_announced_once(tmp_path, caplog):

@@ -9,6 +9,7 @@ from hf_trainkit import CombinedWandbCallback, TrainMetricsCallback, recommended
 from hf_trainkit._curves.wandb import MAX_PANELS, REDRAWS_PER_RUN
 from hf_trainkit._sinks.wandb import POINTS_PER_CURVE, ROWS_PER_PANEL
 from tests.support.curves import At, Crash, crash, logged, steps, wandb_runs, warnings_in
+from tests.support.secrets import SECRET, trainer_with_secrets
 from tests.support.trainers import classification_rows, classifier_trainer, tiny_classifier
 
 
@@ -26,7 +27,7 @@ def finished_runs(tmp_path):
 
 def test_alone_it_logs_values_and_overlays_them(tmp_path, finished_runs):
     callbacks = [CombinedWandbCallback, TrainMetricsCallback(8)]
-    trainer = classifier_trainer(tmp_path, callbacks, hub_token="token-3")
+    trainer = classifier_trainer(tmp_path, callbacks)
     result = trainer.train()
     history = list(trainer.state.log_history)
     predicted = trainer.predict(trainer.eval_dataset).metrics
@@ -45,8 +46,14 @@ def test_alone_it_logs_values_and_overlays_them(tmp_path, finished_runs):
     }
     assert run.panels("learning_rate") == []
     assert run.summary["train_loss"] == pytest.approx(result.training_loss)
-    assert run.config["hidden_size"] == 16
-    assert not any(b"token-3" in record.SerializeToString() for record in run.records)
+    assert run.config["model"] == "BertForSequenceClassification"
+
+
+def test_the_config_holds_the_settings_and_no_secret(tmp_path, finished_runs):
+    trainer_with_secrets(tmp_path, [CombinedWandbCallback]).train()
+    (run,) = finished_runs()
+    assert (run.config["hidden_size"], run.config["learning_rate"]) == (16, 1e-3)
+    assert not any(SECRET.encode() in record.SerializeToString() for record in run.records)
 
 
 def test_it_shares_the_stock_loggers_run_and_loses_none_of_its_points(tmp_path, finished_runs):
