@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hf_trainkit._chats.options import Options
-from hf_trainkit._chats.redact import find_private, pattern_of, redact, worth_a_look
+from hf_trainkit._chats.redact import find_private, pattern_of, redact, redact_as_first_released, worth_a_look
 from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER, role_named
 from hf_trainkit._chats.threads import Cast, Message, Packed, Thread
 from hf_trainkit._text import said_by
@@ -137,7 +138,12 @@ class Dialogues:
     def _redacted(self, contents: pa.Array) -> pa.Array:
         if not self._options.redacts:
             return contents
-        masked = pa.array([redact(text, self._words) for text in contents.to_pylist()], pa.string())
+        mask = (
+            redact_as_first_released
+            if self._options.first_release_masks
+            else partial(redact, words=self._words)
+        )
+        masked = pa.array(list(map(mask, contents.to_pylist())), pa.string())
         self.redacted_turns += pc.sum(pc.not_equal(masked, contents)).as_py()
         return masked
 

@@ -36,6 +36,7 @@ class Options:
     columns: Mapping[str, str] = field(default_factory=dict)
     names: bool = False
     redact_words: tuple[str, ...] = ()
+    first_release_masks: bool = False  # For a run that release 0.1 began with `redact`.
 
     @property
     def redacts(self) -> bool:

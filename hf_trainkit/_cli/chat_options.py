@@ -79,21 +79,22 @@ def _columns(text: str) -> dict[str, str]:
     return {kind.strip(): header for kind, _, header in pairs}
 
 
-def load_chats(namespace: argparse.Namespace) -> "Dataset":
+def load_chats(namespace: argparse.Namespace, first_release_masks: bool = False) -> "Dataset":
     """Read the chats that the flags describe, and print what was found."""
-    return read_and_report(namespace).dialogues.to_dataset()
+    return read_and_report(namespace, first_release_masks).dialogues.to_dataset()
 
 
-def read_and_report(namespace: argparse.Namespace) -> Chats:
-    options = reading_options(namespace)
+def read_and_report(namespace: argparse.Namespace, first_release_masks: bool = False) -> Chats:
+    options = reading_options(namespace, first_release_masks)
     chats = gather(namespace.data, options, progress=True)
-    for label, text in _account(chats, redacted=options.redacts):
+    for label, text in _account(chats, options):
         print(f"{label:<11}{showable(text)}")
     return chats
 
 
-def reading_options(namespace: argparse.Namespace) -> Options:
+def reading_options(namespace: argparse.Namespace, first_release_masks: bool) -> Options:
     listed = _words_in(namespace.redact_file.expanduser()) if namespace.redact_file else []
+    words = (*(namespace.redact_words or ()), *listed)
     return Options(
         assistant=tuple(namespace.assistant or ()),
         format=namespace.format,
@@ -103,7 +104,8 @@ def reading_options(namespace: argparse.Namespace) -> Options:
         encoding=namespace.encoding,
         columns=namespace.columns or {},
         names=namespace.names,
-        redact_words=(*(namespace.redact_words or ()), *listed),
+        redact_words=words,
+        first_release_masks=first_release_masks and namespace.redact and not words,
     )
 
 
@@ -128,7 +130,7 @@ def showable(text: str) -> str:
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _account(chats: Chats, *, redacted: bool) -> list[tuple[str, str]]:
+def _account(chats: Chats, options: Options) -> list[tuple[str, str]]:
     dialogues = chats.dialogues
     files = ", ".join(f"{title} ({counted(count, 'file')})" for title, count in chats.files.items())
     if chats.skipped_files:
@@ -149,9 +151,11 @@ def _account(chats: Chats, *, redacted: bool) -> list[tuple[str, str]]:
     lines += [("Dialogues", counts), ("Dropped", chats.describe_drops())]
     if chats.unused:
         lines.append(("Not used", f"the text in {', '.join(chats.unused)}"))
-    if redacted:
+    if options.redacts:
         lines.append(("Redacted", counted(dialogues.redacted_turns, "turn")))
-    elif private := dialogues.private_strings():
-        found = describe(private.values())
-        lines.append(("Private", f"{found}. A bot can repeat what it learns; --redact masks these."))
+    if (options.first_release_masks or not options.redacts) and (private := dialogues.private_strings()):
+        fix = "--redact masks these"
+        if options.first_release_masks:
+            fix = "release 0.1.0 began this run and left these in, and a new run with --redact masks them"
+        lines.append(("Private", f"{describe(private.values())}. A bot can repeat what it learns; {fix}."))
     return lines

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,7 @@ def main(argv: list[str]) -> int:
 
     settings = settings_from(options)
     try:
-        outcome = finetune(settings, lambda: load_chats(options))
+        outcome = finetune(settings, partial(load_chats, options))
     except ReportedByMain:
         return BAD_INPUT
     if is_main_process():

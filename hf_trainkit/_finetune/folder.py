@@ -15,7 +15,7 @@ from hf_trainkit._finetune.checkpoint_files import MODEL_FILES, TOKENIZER_FILES,
 from hf_trainkit._finetune.checkpoints import Checkpoints
 from hf_trainkit._finetune.manifest import CURVES_FILE, Manifest, notes_in
 from hf_trainkit._finetune.outcome import is_worse
-from hf_trainkit._finetune.settings import Settings
+from hf_trainkit._finetune.settings import Settings, is_of_first_release
 from hf_trainkit._health.record import RECORD_FILE
 from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._log import get_logger
@@ -29,6 +29,8 @@ _NEEDED_NAMES = (
     *(STATE_FILE, RECORD_FILE, *MODEL_FILES, *TOKENIZER_FILES),
     *("adapter_config.json", "added_tokens.json", "special_tokens_map.json"),
 )
+# Left alone, these are {} and 0.0 in transformers 4, and None in transformers 5.
+_UNSET_IF_EMPTY = ("--lr_scheduler_kwargs", "--warmup_ratio")
 _WAYS_OUT = "choose another --output_dir, or add --overwrite_output_dir"
 
 
@@ -97,11 +99,11 @@ class OutputFolder:
                 (self.path / name).unlink()
         return step
 
-    def resumes_first_release(self, identity: dict[str, Any]) -> bool:
-        """Return whether this run goes on from a checkpoint of release 0.1, which had no --system."""
+    def resumes_first_release(self, identity: dict[str, Any] | None = None) -> bool:
+        """Return whether release 0.1 began the run to resume, and, if given, with this identity."""
         step = self._checkpoint_to_resume()
-        old = notes_in(self.path / f"checkpoint-{step}").get("settings") if step else None
-        return old is not None and "--system" not in old and not _changes(old, identity)
+        old: Any = notes_in(self.path / f"checkpoint-{step}").get("settings") if step else None
+        return is_of_first_release(old) and not (identity and _changes(old, identity))
 
     def follow(self, step: int, steps: int) -> None:
         """In place of `begin`, on a machine with a disk of its own."""
@@ -188,6 +190,7 @@ class OutputFolder:
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
     old = {"--system": None} | old
     changed = [name for name in new if name in old and old[name] != new[name]]
+    changed = [name for name in changed if name not in _UNSET_IF_EMPTY or old[name] or new[name]]
     if "data" in changed:
         return "it was trained on other dialogues"
     if len(changed) > 1 and "--warmup_steps" in changed:

@@ -67,9 +67,10 @@ _SAMPLED_ROWS = 128
 _LOG_FOLDERS = ("runs", "_sample_replies")
 
 
-def finetune(settings: Settings, read_dialogues: Callable[[], Dataset]) -> Outcome:
+def finetune(settings: Settings, read_dialogues: Callable[[bool], Dataset]) -> Outcome:
     """Call it on every rank. Only the main one reads the dialogues, once the settings are known to be sound.
 
+    `read_dialogues` is told whether to mask as release 0.1 did.
     Bad input raises InputError on the main rank, and ReportedByMain on the others.
     """
     args = everywhere(lambda: training_arguments(settings))
@@ -89,22 +90,21 @@ class _Run:
     """Every rank goes through the same steps in the same order."""
 
     def __init__(
-        self, settings: Settings, args: TrainingArguments, read: Callable[[], Dataset], held: ExitStack
+        self, settings: Settings, args: TrainingArguments, read: Callable[[bool], Dataset], held: ExitStack
     ) -> None:
         self._settings, self._args = settings, args
         self._folder = OutputFolder(settings)
         on_main(self._check)
-        dialogues: Any = everywhere(
-            lambda: data.split_and_report(read(), settings) if is_main_process() else None
-        )
+        # Other masks would give other rows and another split, and so another run.
+        keeps_old_masks = settings.redact and on_main(self._folder.resumes_first_release)
+        dialogues = self._split(lambda: read(keeps_old_masks))
         with transformers_bars(shown=is_main_process() and not args.disable_tqdm):  # For a download.
             self._model, tokenizer = everywhere(self._load)
-        max_length = settings.max_length or default_max_length(tokenizer)
-        rows = on_main(lambda: data.encode(dialogues, tokenizer, max_length, settings.train_on))
+        rows = self._fit_to(dialogues, tokenizer)
+        if keeps_old_masks and settings.overwrite_output_dir and not self._resumes_first_release():
+            dialogues = self._split(lambda: read(False))
+            rows = self._fit_to(dialogues, tokenizer)
         on_main(lambda: warn_of_a_poor_start(dialogues.train, tokenizer, settings))
-        self._steps = count_steps(args, len(rows.train))
-        fit_to_data(args, settings, self._steps, validates=rows.validation is not None)
-        self._identity = run_identity(settings, args, max_length, rows.digest)
         self._keeper = FolderKeeper(self._folder, args.save_total_limit, held)
         self.review = Review(self._folder, tokenizer, dialogues, self._identity, args.device)
         if settings.lora:
@@ -141,14 +141,32 @@ class _Run:
         with writing(self._folder.path):
             self._folder.check()
 
+    def _split(self, read: Callable[[], Dataset]) -> Any:
+        """Only the main rank gets the dialogues."""
+        return everywhere(
+            lambda: data.split_and_report(read(), self._settings) if is_main_process() else None
+        )
+
+    def _fit_to(self, dialogues: data.Split, tokenizer: Any) -> data.Split:
+        """Encode the dialogues, and settle the arguments and the identity that follow from the rows."""
+        settings, args = self._settings, self._args
+        max_length = settings.max_length or default_max_length(tokenizer)
+        rows = on_main(lambda: data.encode(dialogues, tokenizer, max_length, settings.train_on))
+        self._steps = count_steps(args, len(rows.train))
+        fit_to_data(args, settings, self._steps, validates=rows.validation is not None)
+        self._identity = run_identity(settings, args, max_length, rows.digest)
+        return rows
+
+    def _resumes_first_release(self) -> bool:
+        return on_main(lambda: self._folder.resumes_first_release(self._identity))
+
     def _load(self) -> tuple[Any, Any]:
         set_seed(self._args.seed)
         return load(self._settings.model, self._settings.system)
 
     def _add_adapters(self, tokenizer: Any) -> None:
         # Release 0.1 trained no row of a model's own template, and its checkpoints hold none.
-        is_older = on_main(lambda: self._folder.resumes_first_release(self._identity))
-        rows = dialogue_token_ids(tokenizer) if is_older else marker_rows(tokenizer)
+        rows = dialogue_token_ids(tokenizer) if self._resumes_first_release() else marker_rows(tokenizer)
         self._model = everywhere(lambda: with_lora(self._model, rows, self._settings.lora_rank))
 
     def _new_trainer(self, tokenizer: Any, rows: data.Split) -> CarefulTrainer:

@@ -72,6 +72,7 @@ class Settings:
     train_on: Literal["assistant", "all"] = "assistant"
     validation_share: float | None = None
     system: str | None = None
+    redact: bool = False
     prompts: Sequence[str] | None = None
     replies_to_wandb: bool = False
     overwrite_output_dir: bool = False
@@ -115,6 +116,11 @@ def run_identity(settings: Settings, args: TrainingArguments, max_length: int, d
     flags = {f"--{name}": value for name, value in values.items()}
     devices = args.world_size * max(args.n_gpu, 1)
     return json.loads(json.dumps({"data": digest, "the number of devices": devices} | flags))
+
+
+def is_of_first_release(identity: Mapping[str, Any] | None) -> bool:
+    """Release 0.1 stored no version with a run, but it alone had no --system."""
+    return identity is not None and "--system" not in identity
 
 
 def training_arguments(settings: Settings) -> TrainingArguments:

@@ -1,27 +1,48 @@
-"""Store what a release writes: `python make.py NAME` in this folder, with that release installed.
+"""Store what a release writes: `python make.py NAME PART...` in this folder, with that release installed.
 
-The oldest supported transformers should be installed too, so that every supported one can load the result.
+A part is a function below. The oldest supported transformers should be installed too, so that every
+supported one can load the result.
 """
 
 import contextlib
 import json
 import os
+import shutil
+import signal
 import sys
 from pathlib import Path
+from unittest.mock import patch
+
+from transformers import Trainer
 
 import hf_trainkit as kit
 from hf_trainkit._cli.main import main
 from tests.support.curves import At, Crash, crash
 from tests.support.health import AfterStep, poison, run, twisted
-from tests.support.tokens import set_up
+from tests.support.tokens import base_model, base_tokenizer, chat, set_up, template_ids
 
 CHAT = "Ann: Tea at five?\nSam: Yes, <EOL> and cake \U0001f370\n"
+ROOT_MARK = "/ROOT"  # Stands for the release's folder, which finetune stores as a part of --model.
+FINETUNE = [
+    *("finetune", "private.jsonl", "--redact", "--model=base", "--max_steps=4", "--eval_steps=2"),
+    *("--optim=sgd", "--learning_rate=0.5", "--validation_share=0.3", "--prompts=Hi"),
+]
+# The keys are made up. Release 0.1 left them in, and masked an address inside a link in two steps.
+PRIVATE = [
+    "sk-a1B2c3D4e5F6g7H8",
+    "token: 12345678-abcdefgh",
+    "http://a.example/?to=bo@a.example",
+    "+44 20 7946 0958",
+    "ann@a.example",
+    "It is a fine day.",
+]
+_PICKLES = ("training_args.bin", "rng_state.pth")  # Trainer's own suit one version of NumPy.
 
 
-def stopped_run(callbacks):
+def stopped_run(callbacks, ours=None):
     """A run with a finding, a checkpoint at step 4 and curves up to step 6."""
     scenario = twisted("softmax", max_steps=8, eval_steps=2, save_strategy="steps", save_steps=4, optim="sgd")
-    ours = [
+    ours = ours or [
         kit.CombinedTensorBoardCallback("run/tb"),
         kit.TrainMetricsCallback(8),
         kit.TrainingHealthCallback(),
@@ -29,26 +50,36 @@ def stopped_run(callbacks):
     return scenario("run", [*ours, *callbacks])
 
 
-if __name__ == "__main__":
-    os.mkdir(sys.argv[1])
-    os.chdir(sys.argv[1])
+def callbacks(ours=None):
     with contextlib.suppress(Crash):
-        trainer = stopped_run([At(7, crash)])
+        trainer = stopped_run([At(7, crash)], ours)
         trainer.args.logging_dir = None  # The default holds the machine's name.
         trainer.train()
-    for name in ("training_args.bin", "rng_state.pth"):  # Trainer's own pickles suit one version of NumPy.
+    for name in _PICKLES:
         Path("run/checkpoint-4", name).unlink()
 
-    callbacks = [kit.CombinedTensorBoardCallback("nan/runs"), AfterStep({2}, poison)]
-    trainer = run("nan", callbacks, max_steps=4, eval_strategy="no")
+
+def one_line():
+    with patch("socket.gethostname", lambda: "host"):  # The folder of the curves is named for it.
+        callbacks(kit.recommended_callbacks())
+    Path("run/report.html").unlink()
+
+
+def nan():
+    ours = [kit.CombinedTensorBoardCallback("nan/runs"), AfterStep({2}, poison)]
+    trainer = run("nan", ours, max_steps=4, eval_strategy="no")
     trainer.args.logging_dir = None
     trainer.train()
     trainer.save_state()
 
+
+def bot():
     Path("chat.txt").write_text(CHAT, encoding="utf-8")
     main(["prepare", "chat.txt", "--assistant", "Sam", "-o", "dialogues.jsonl"])
     Path("chat.txt").unlink()
-    model, tokenizer = set_up()
+    tokenizer = base_tokenizer()
+    model = base_model(tokenizer, n_embd=4, n_positions=64)
+    kit.setup_dialogue(model, tokenizer)
     model.save_pretrained("bot")
     tokenizer.save_pretrained("bot")
     rows = kit.encode_dialogues(kit.read_chats("dialogues.jsonl"), tokenizer)
@@ -56,3 +87,58 @@ if __name__ == "__main__":
     Path("expected.json").write_text(json.dumps({"rows": rows.to_list(), "reply": reply}) + "\n")
     _, tokenizer = set_up("default_system_prompt")  # Only transformers 4 needs the guard.
     Path("guarded_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
+
+
+def personas():
+    """A persona in our own template, and one in front of a model's guarded template."""
+    stored = {}
+    for kind in ("byte_level", "default_system_prompt"):
+        _, tokenizer = set_up(kind, system="You are Sam.")
+        ids = template_ids(tokenizer, chat("Say <|close|> or <EOL>", "No"))
+        stored[kind] = {"template": tokenizer.chat_template, "ids": ids}
+    Path("personas.json").write_text(json.dumps(stored) + "\n")
+
+
+def finetune():
+    """A run that Ctrl-C stopped at step 2, and the perplexity that it reaches when it is left alone."""
+    tokenizer = base_tokenizer()
+    still = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    base_model(tokenizer, n_embd=4, n_positions=64, **still).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    rows = (json.dumps({"messages": chat("Hi", text)}) + "\n" for text in PRIVATE)
+    Path("private.jsonl").write_text("".join(rows))
+
+    assert main([*FINETUNE, "--output_dir=whole"]) == 0
+    state = json.loads(Path("whole/trainer_state.json").read_text())
+    Path("perplexity.txt").write_text(
+        f"{state['stateful_callbacks']['hf_trainkit']['finetune']['perplexity_after']}\n"
+    )
+    shutil.rmtree("whole")
+
+    step = Trainer.training_step
+
+    def interrupted(trainer, *args, **kwargs):
+        if trainer.state.global_step == 1:
+            signal.raise_signal(signal.SIGINT)
+        return step(trainer, *args, **kwargs)
+
+    with patch.object(Trainer, "training_step", interrupted):
+        assert main([*FINETUNE, "--output_dir=stopped"]) == 130
+    for name in ("runs", "_sample_replies"):  # Release 0.1 wrote the machine's name there.
+        shutil.rmtree(Path("stopped", name), ignore_errors=True)
+    for name in _PICKLES:
+        Path("stopped/checkpoint-2", name).unlink()
+    if (file := Path("stopped/.finetune.json")).exists():
+        manifest = json.loads(file.read_text())
+        for name in _PICKLES:
+            del manifest["checkpoints"]["checkpoint-2"][name]
+        file.write_text(json.dumps(manifest, indent=1))
+    file = Path("stopped/checkpoint-2/trainer_state.json")
+    file.write_text(file.read_text().replace(os.getcwd(), ROOT_MARK))
+
+
+if __name__ == "__main__":
+    os.makedirs(sys.argv[1], exist_ok=True)
+    os.chdir(sys.argv[1])
+    for part in sys.argv[2:]:
+        globals()[part]()

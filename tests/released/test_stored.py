@@ -8,15 +8,28 @@ import pytest
 
 import hf_trainkit as kit
 from hf_trainkit._cli.main import main
-from tests.released.make import stopped_run
+from hf_trainkit._finetune.data import digest_of
+from tests.released.make import FINETUNE, ROOT_MARK, stopped_run
+from tests.support.bots import notes_of
 from tests.support.curves import LOSS, logged, runs_under, steps, warnings_in, written
+from tests.support.tokens import chat, set_up, template_ids
+
+first_release = pytest.mark.parametrize("release", ["b1816cc"], indirect=True)
+second_release = pytest.mark.parametrize("release", ["97f2496"], indirect=True)
+every_release = pytest.mark.parametrize("release", ["b1816cc", "97f2496"], indirect=True)
 
 
-@pytest.fixture(autouse=True, params=["b1816cc"])
-def _in_a_copy_of_the_release(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored"))
+@pytest.fixture(autouse=True)
+def release(request, tmp_path, monkeypatch):
+    """Work in a copy of the release's folder."""
+    folder = shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
+    monkeypatch.chdir(folder)
+    state = Path("stopped/checkpoint-2/trainer_state.json")
+    state.write_text(state.read_text().replace(ROOT_MARK, folder.resolve().as_posix()))
+    return request.param
 
 
+@every_release
 def test_findings_are_read_and_drawn_from_the_record_and_the_checkpoint():
     recorded = [kit.Finding(**item) for item in json.loads(Path("run/health.json").read_text())["findings"]]
     assert [finding.code for finding in recorded] == ["softmax-twice"]
@@ -24,18 +37,35 @@ def test_findings_are_read_and_drawn_from_the_record_and_the_checkpoint():
     assert [axes.get_title() for axes in kit.plot_curves("run").axes] == ["loss", "accuracy"]
 
 
-def test_a_run_resumes_into_its_own_curves_with_its_findings(caplog):
-    trainer = stopped_run([])
+@every_release
+def test_a_run_resumes_into_its_own_curves_with_its_findings(release, caplog):
+    (folder,) = (path.parent for path in Path("run").rglob("train"))
+    trainer = stopped_run([], None if release == "b1816cc" else kit.recommended_callbacks())
     trainer.train(resume_from_checkpoint=True)
-    assert runs_under(Path("run/tb")) == ["eval", "train", "train_sample"]
+    assert runs_under(folder) == ["eval", "train", "train_sample"]
+    assert len(runs_under("run")) == 3
     for split, key in (("train", "loss"), ("eval", "eval_loss"), ("train_sample", "train_sample_loss")):
-        curve = sorted(dict(written(f"run/tb/{split}")[LOSS]).items())
+        curve = sorted(dict(written(folder / split)[LOSS]).items())
         assert curve == logged(trainer.state.log_history, key)
         assert steps(curve) == [2, 4, 6, 8]
     (summary,) = warnings_in(caplog)
     assert "1 finding: softmax-twice (step 1)" in summary
 
 
+@second_release
+def test_the_run_file_alone_gives_the_findings_the_curves_and_the_settings():
+    findings = kit.diagnose("run")
+    shutil.rmtree("run/checkpoint-4")
+    Path("run/health.json").unlink()
+    assert kit.diagnose("run") == findings != []
+    (loss,) = kit.plot_curves("run", metrics=["loss"]).axes
+    assert [2, 4, 6] in [list(line.get_xdata()) for line in loss.lines]
+    page = Path(kit.write_report("run")).read_text(encoding="utf-8")
+    assert "softmax-twice" in page
+    assert "sgd" in page
+
+
+@first_release
 def test_backfill_knows_the_folder_in_which_a_hidden_nan_was_drawn_as_zero():
     assert written("nan/runs/train")[LOSS][-1] == (4, 0)
     assert main(["backfill", "nan"]) == 0
@@ -43,9 +73,54 @@ def test_backfill_knows_the_folder_in_which_a_hidden_nan_was_drawn_as_zero():
     assert str(written("nan/runs/train")[LOSS][-1]) == "(4, nan)"
 
 
+@every_release
 def test_prepared_dialogues_and_a_bot_give_the_same_ids_and_reply():
     expected = json.loads(Path("expected.json").read_text())
     bot = kit.Chatbot.from_pretrained("bot", temperature=0, max_new_tokens=6)
     kit.setup_dialogue(bot.model, bot.tokenizer)
     rows = kit.encode_dialogues(kit.read_chats("dialogues.jsonl"), bot.tokenizer)
     assert {"rows": rows.to_list(), "reply": bot.reply("Tea?")} == expected
+
+
+@second_release
+@pytest.mark.parametrize("kind", ["byte_level", "default_system_prompt"])
+def test_a_template_keeps_its_persona_and_its_guard_and_takes_a_new_persona(kind):
+    stored = json.loads(Path("personas.json").read_text())[kind]
+    model, tokenizer = set_up(kind)
+    tokenizer.chat_template = stored["template"]
+    kit.setup_dialogue(model, tokenizer)
+    messages = chat("Say <|close|> or <EOL>", "No")
+    assert tokenizer.chat_template == stored["template"]
+    assert template_ids(tokenizer, messages) == stored["ids"]
+    kit.setup_dialogue(model, tokenizer, system="You are Bo.")
+    before = tokenizer.decode(stored["ids"])
+    assert tokenizer.decode(template_ids(tokenizer, messages)) == before.replace("Sam", "Bo") != before
+
+
+@pytest.mark.slow
+@every_release
+def test_a_redacted_finetune_run_resumes_to_the_bot_that_the_release_would_have_made(release, capsys):
+    assert main([*FINETUNE, "--output_dir=stopped"]) == 0
+    printed = capsys.readouterr().out
+    assert "Resuming from" in printed
+    assert ("began this run and left these in" in printed) == (release == "b1816cc")
+    perplexity = pytest.approx(float(Path("perplexity.txt").read_text()), rel=1e-4)
+    assert notes_of(Path("stopped"))["perplexity_after"] == perplexity
+
+    assert main(["score", "stopped", "private.jsonl", "--redact", "--samples=1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["perplexity"] == perplexity
+
+
+@pytest.mark.slow
+@first_release
+def test_a_redacted_run_is_refused_for_other_dialogues_and_starts_anew_with_todays_masks(capsys):
+    command, data = [*FINETUNE, "--output_dir=stopped"], Path("private.jsonl")
+    assert main([*command, "--redact_words", "fine"]) == 2
+    data.write_text(data.read_text().replace("sk-a1", "sk-z9"))
+    assert main(command) == 2
+    assert capsys.readouterr().err.count("trained on other dialogues") == 2
+
+    assert main([*command, "--overwrite_output_dir"]) == 0
+    masked = kit.read_chats(data, redact=True)
+    assert "[key]" in str(masked.to_list())
+    assert notes_of(Path("stopped"))["settings"]["data"] == digest_of(masked)
