@@ -1,5 +1,6 @@
 """Fine-tune on a GLUE task, with training and validation on the same TensorBoard charts.
 
+    pip install ".[glue]"
     python examples/glue.py --task_name sst2 --output_dir out/sst2
     tensorboard --logdir out/sst2
 

@@ -6,8 +6,15 @@ from pathlib import Path
 
 import datasets
 import evaluate
-from scipy.stats import pearsonr, spearmanr
-from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
+
+try:
+    from scipy.stats import pearsonr, spearmanr
+    from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"GLUE's metrics need scikit-learn and SciPy ({error}). "
+        'In the clone, install them with: pip install ".[glue]"'
+    ) from None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 import importlib
 import json
 import math
+import runpy
+import sys
 
 import datasets
 import pytest
@@ -166,6 +168,13 @@ def test_a_score_outside_the_scale_is_refused_whatever_the_headers_case(glue, tm
     (tmp_path / "STS-B/train.tsv").write_bytes(b"Sentence1\tSentence2\t Score\r\na\tb\t5\r\n\t\t27.5\r\n")
     with pytest.raises(ValueError, match=r"line 3: the score 27\.5 is not between 0 and 5"):
         glue.load_task("stsb", tmp_path / "STS-B")
+
+
+@pytest.mark.parametrize("missing", ["sklearn.metrics", "scipy.stats"])
+def test_without_the_extra_it_says_what_to_install(missing, monkeypatch):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(SystemExit, match=rf'{missing}.*pip install "\.\[glue\]"'):
+        runpy.run_path(EXAMPLES / "glue_tasks.py")
 
 
 def test_a_diverged_run_fails_and_saves_no_model(glue, flags, tmp_path):
