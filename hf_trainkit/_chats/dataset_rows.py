@@ -27,7 +27,7 @@ MAX_DATASET_BYTES = 2 * 2**30
 _HUB_SEPARATOR = re.compile(r":(?![^\[]*\])")
 _HUB_NAME = re.compile(r"(?:(?:hf:/|https?://[^/]+)/datasets/)?([\w-]+/[\w-]+(?:\.\d[\w-]*)*)")
 
-Rows = list[dict[str, Any]]
+DatasetRows = list[dict[str, Any]]
 
 
 def is_dataset(value: object) -> bool:
@@ -54,7 +54,7 @@ def hub_hint(missing_path: str) -> str:
     return f" For a dataset on the Hugging Face Hub, write {HUB}{match[1]}." if match else ""
 
 
-def from_hub(given: str) -> Rows:
+def from_hub(given: str) -> DatasetRows:
     """Read hub:OWNER/NAME, hub:OWNER/NAME:SPLIT or hub:OWNER/NAME:CONFIG:SPLIT."""
     from datasets import load_dataset
 
@@ -68,7 +68,7 @@ def from_hub(given: str) -> Rows:
     return of_dataset(dataset, given, f"{given.rstrip(':')}:{{}}")
 
 
-def from_disk(folder: str) -> Rows:
+def from_disk(folder: str) -> DatasetRows:
     from datasets import load_from_disk
 
     with _loading(folder, "Save or copy the dataset again."):
@@ -76,7 +76,7 @@ def from_disk(folder: str) -> Rows:
     return of_dataset(dataset, folder, os.path.join(folder, "{}"))
 
 
-def from_file(data: bytes, name: str) -> Rows:
+def from_file(data: bytes, name: str) -> DatasetRows:
     """Read Parquet or Arrow from its bytes, which works inside a zip and leaves no copy in a cache."""
     from datasets import Dataset
     from pyarrow import ipc, parquet
@@ -100,7 +100,7 @@ def from_file(data: bytes, name: str) -> Rows:
     return of_dataset(dataset, name)
 
 
-def of_dataset(dataset: AnyDataset, name: str, split_spelling: str = 'dataset["{}"]') -> Rows:
+def of_dataset(dataset: AnyDataset, name: str, split_spelling: str = 'dataset["{}"]') -> DatasetRows:
     from datasets import ClassLabel, Dataset
 
     if isinstance(dataset, dict):
@@ -109,7 +109,7 @@ def of_dataset(dataset: AnyDataset, name: str, split_spelling: str = 'dataset["{
         _check_size(name, dataset.data.nbytes * len(dataset) // max(len(dataset.data), 1))
     # A transform makes the rows that the user sees. Any other format only changes their types.
     stored = isinstance(dataset, Dataset) and dataset.format["type"] != "custom"
-    rows: Rows = dataset.to_list() if stored else list(dataset)
+    rows: DatasetRows = dataset.to_list() if stored else list(dataset)
     if not rows:
         raise ChatFormatError(f"{name}: the dataset has no rows. Give one that holds dialogues.")
     for column, feature in (dataset.features or {}).items():

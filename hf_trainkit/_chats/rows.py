@@ -15,7 +15,7 @@ _DELIMITERS = ",\t;|"
 _LINES_SEARCHED = 30
 _LONGEST_HEADER = 10_000
 
-Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
+TableRow = tuple[int, list[str]]  # The line on which it starts, and its cells.
 
 
 class Header(NamedTuple):
@@ -82,7 +82,7 @@ def find_header(document: Document, fits: Callable[[list[str]], bool]) -> Header
     return None
 
 
-def read_rows(document: Document, header: Header) -> list[Row]:
+def read_rows(document: Document, header: Header) -> list[TableRow]:
     """Return the rows that hold anything, each exactly as wide as the header."""
     above = document.lines[: header.position]
     document.drops[Drop.HEADING] += sum(bool(line.strip(f'{_DELIMITERS} "')) for line in above)
@@ -114,7 +114,7 @@ def _repeats(header: Header, cells: list[str]) -> bool:
     return column_name(cells[0][:100]) == header.names[0] and list(map(column_name, cells)) == header.names
 
 
-def _split(document: Document, header: Header) -> list[Row]:
+def _split(document: Document, header: Header) -> list[TableRow]:
     first = header.position + 2
     lines = document.lines[header.position + 1 :]
     # Many programs write tabs with no quoting at all, and a quote in their text is just a quote.
@@ -127,7 +127,7 @@ def _split(document: Document, header: Header) -> list[Row]:
         skipinitialspace=header.spaced,
         strict=True,
     )
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     start = first
     try:
         with _cells_as_long_as(sum(map(len, lines)) + len(lines)):

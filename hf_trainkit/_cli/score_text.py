@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from hf_trainkit._finetune.score import Example
+from hf_trainkit._finetune.score import ReplyPair
 
 _WIDTH = 100
 _LONGEST_QUOTE = 200
@@ -14,7 +14,7 @@ def table(rows: Sequence[tuple[str, str]]) -> str:
     return "\n".join(f"  {name:<{width}}  {value}" for name, value in rows)
 
 
-def examples(shown: Sequence[Example]) -> str:
+def examples(shown: Sequence[ReplyPair]) -> str:
     def line(label: str, text: str) -> str:
         text = " ".join(text.split())
         return f"  {label:>7}> {text[:_LONGEST_QUOTE]}{'...' if text[_LONGEST_QUOTE:] else ''}"

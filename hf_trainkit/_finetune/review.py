@@ -25,7 +25,7 @@ logger = get_logger(__name__)
 _SAMPLES = 20
 
 
-class Review(NamedTuple):
+class BotReview(NamedTuple):
     """Holds nothing of the Trainer, so that its model and optimizer can make room for the saved bot."""
 
     folder: OutputFolder

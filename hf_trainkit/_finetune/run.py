@@ -39,7 +39,7 @@ from hf_trainkit._finetune.progress import (
     no_false_alarm,
 )
 from hf_trainkit._finetune.refusals import write_error, writing
-from hf_trainkit._finetune.review import Review
+from hf_trainkit._finetune.review import BotReview
 from hf_trainkit._finetune.settings import (
     Settings,
     check,
@@ -76,7 +76,7 @@ def finetune(settings: Settings, read_dialogues: Callable[[bool], Dataset]) -> O
     args = everywhere(lambda: training_arguments(settings))
     with ExitStack() as held, plain_if_redirected():
         try:
-            run = _Run(settings, args, read_dialogues, held)
+            run = _Finetuning(settings, args, read_dialogues, held)
             outcome, review = run.train(), run.review
             del run
         except OSError as error:  # From a logger of Trainer's, say.
@@ -86,7 +86,7 @@ def finetune(settings: Settings, read_dialogues: Callable[[bool], Dataset]) -> O
         return review.of(outcome) if isinstance(outcome, SavedBot) and is_main_process() else outcome
 
 
-class _Run:
+class _Finetuning:
     """Every rank goes through the same steps in the same order."""
 
     def __init__(
@@ -106,7 +106,7 @@ class _Run:
             rows = self._fit_to(dialogues, tokenizer)
         on_main(lambda: warn_of_a_poor_start(dialogues.train, tokenizer, settings))
         self._keeper = FolderKeeper(self._folder, args.save_total_limit, held)
-        self.review = Review(self._folder, tokenizer, dialogues, self._identity, args.device)
+        self.review = BotReview(self._folder, tokenizer, dialogues, self._identity, args.device)
         if settings.lora:
             self._add_adapters(tokenizer)
 

@@ -40,7 +40,7 @@ class Exchange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Example:
+class ReplyPair:
     message: str
     person: str
     bot: str
@@ -56,7 +56,7 @@ class ReplyScores:
     stopped: float | None
     repeated: float | None
     copied: float | None
-    examples: list[Example]
+    examples: list[ReplyPair]
 
 
 def perplexity_of(model: Any, rows: Dataset) -> float:
@@ -102,7 +102,7 @@ def score_replies(
         repeated=_share(list(map(repeats_itself, texts))),
         copied=_share(which_are_copied(texts, said)) if training else None,
         examples=[
-            Example(*map(redact, (exchange.context[-1]["content"], exchange.reply, text)))
+            ReplyPair(*map(redact, (exchange.context[-1]["content"], exchange.reply, text)))
             for (exchange, _), text in zip(asked[:_EXAMPLES], texts, strict=False)
         ],
     )

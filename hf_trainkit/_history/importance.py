@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hf_trainkit._history.meaning import Kind, Meaning, higher_is_better
+from hf_trainkit._history.meaning import Meaning, RunKind, higher_is_better
 from hf_trainkit._history.points import CURVE
 from hf_trainkit._history.series import Series
 from hf_trainkit._text import counted
 
 _OF_KIND = {
-    Kind.PREFERENCE: ("rewards/accuracies", "rewards/margins"),
-    Kind.REINFORCEMENT: ("reward", "kl", "reward_std", "frac_reward_zero_std", "entropy"),
+    RunKind.PREFERENCE: ("rewards/accuracies", "rewards/margins"),
+    RunKind.REINFORCEMENT: ("reward", "kl", "reward_std", "frac_reward_zero_std", "entropy"),
 }
 _OVERALL = re.compile(r"overall|macro|micro|weighted|average|avg|total", re.I)
 _STATISTIC = re.compile(r"(^|[_/])(min|max|std|number|support|time|lr)($|[_/])|^(logits|clip_ratio)/")

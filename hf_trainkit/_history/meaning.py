@@ -37,7 +37,7 @@ _NO_SCORE = re.compile(r"\b(std|var|length|len|count|number|support|threshold|ne
 _WHOLE = re.compile(r"\b(overall|macro|micro|weighted|mean|avg|score|correlation)\b")
 
 
-class Kind(Enum):
+class RunKind(Enum):
     SUPERVISED = "supervised"
     LANGUAGE_MODEL = "language model"
     PREFERENCE = "preference"  # DPO and the like
@@ -75,18 +75,18 @@ class Meaning:
         self.history, self.facts = history, facts or Facts()
 
     @cached_property
-    def kind(self) -> Kind:
+    def kind(self) -> RunKind:
         logged = {line.metric for line in self.history}
         if logged & {"rewards/chosen", "rewards/margins", "rewards/accuracies"}:
-            return Kind.PREFERENCE
+            return RunKind.PREFERENCE
         if logged & {"reward", "reward_std", "frac_reward_zero_std", "objective/rlhf_reward"}:
-            return Kind.REINFORCEMENT
+            return RunKind.REINFORCEMENT
         is_language_model = self.facts.is_language_model or "mean_token_accuracy" in logged
-        return Kind.LANGUAGE_MODEL if is_language_model else Kind.SUPERVISED
+        return RunKind.LANGUAGE_MODEL if is_language_model else RunKind.SUPERVISED
 
     def higher_is_better(self, metric: str) -> bool | None:
         """As the function, but a metric of an unknown name goes by the run's own choice."""
-        if metric == "loss" and self.kind is Kind.REINFORCEMENT:
+        if metric == "loss" and self.kind is RunKind.REINFORCEMENT:
             return None
         known, selected = higher_is_better(metric), self.selected_metric
         if known is None and selected and selected.metric == metric:
@@ -133,7 +133,7 @@ class Meaning:
         """Return the run's own choice, else a held-out score, else the eval loss or the training reward."""
         if chosen := self.selected_metric or self.score():
             return chosen
-        if self.kind is Kind.REINFORCEMENT:
+        if self.kind is RunKind.REINFORCEMENT:
             return reward if (reward := self.history.get("reward")).steps else None
         return next((line for line in self.history.held_out() if line.metric == "loss"), None)
 

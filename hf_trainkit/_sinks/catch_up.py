@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-_Series = dict[str, dict[int, Event]]
+_EventsByTag = dict[str, dict[int, Event]]
 
 
 def catch_up_events(
@@ -47,9 +47,9 @@ def contradicts(written: Iterable[Event], history: Iterable[Event]) -> bool:
     )
 
 
-def _by_tag(events: Iterable[Event]) -> _Series:
+def _by_tag(events: Iterable[Event]) -> _EventsByTag:
     """Return what the Rust loader would show."""
-    series: _Series = defaultdict(dict)
+    series: _EventsByTag = defaultdict(dict)
     for event in events:
         if event.summary.value:
             steps = series[event.summary.value[0].tag]

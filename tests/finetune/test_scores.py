@@ -259,7 +259,7 @@ def test_a_lora_run_of_the_first_release_resumes_without_the_new_rows(untrained_
         as_released.setattr(
             "hf_trainkit._finetune.settings._FIXED_SETTINGS", ("lora", "lora_rank", "train_on")
         )
-        as_released.setattr(review.Review, "of", lambda _, bot: bot)
+        as_released.setattr(review.BotReview, "of", lambda _, bot: bot)
         assert call(*command).code == 0
     whole = load_file(folder / "model.safetensors")
     shutil.rmtree(folder / "checkpoint-2")

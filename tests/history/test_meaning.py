@@ -1,6 +1,6 @@
 import pytest
 
-from hf_trainkit._history.meaning import Kind, higher_is_better
+from hf_trainkit._history.meaning import RunKind, higher_is_better
 from hf_trainkit._history.run import load_run
 from tests.support.histories import eval_logs, falling, training_logs, write_run
 from tests.support.trainers import classifier_trainer
@@ -44,7 +44,7 @@ def test_the_main_metric_and_the_best_step(tmp_path, scores, state, metric, step
 def test_a_policy_that_was_never_evaluated_has_no_best_step(tmp_path):
     meaning = load_run(write_run(tmp_path, training_logs(falling(), reward=falling()))).meaning
     assert (meaning.kind, meaning.main_metric.metric, meaning.best_step) == (
-        Kind.REINFORCEMENT,
+        RunKind.REINFORCEMENT,
         "reward",
         None,
     )

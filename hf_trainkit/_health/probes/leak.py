@@ -10,7 +10,7 @@ from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.probes.base import LiveRun, Probe
 from hf_trainkit._health.probes.replay import Replay
 from hf_trainkit._health.rules.training import LEAK_FIX, sudden_zero_loss
-from hf_trainkit._history.meaning import Kind, Meaning
+from hf_trainkit._history.meaning import Meaning, RunKind
 from hf_trainkit._history.points import as_number
 from hf_trainkit._trainer.events import Batch
 
@@ -45,7 +45,7 @@ class LabelLeak(Probe):
         if self.run.step > 1000 or self._logged_loss >= _LOW_LOSSES[-1] or not self._generates():
             return None
         if (
-            Meaning(self.run.history).kind in (Kind.REINFORCEMENT, Kind.PREFERENCE)
+            Meaning(self.run.history).kind in (RunKind.REINFORCEMENT, RunKind.PREFERENCE)
             or self._replay.is_possible()
         ):
             return None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hf_trainkit._health.check import DoesNotApply, Skip
 from hf_trainkit._history.history import History
-from hf_trainkit._history.meaning import Kind, Meaning
+from hf_trainkit._history.meaning import Meaning, RunKind
 from hf_trainkit._history.series import Series
 
 
@@ -47,14 +47,14 @@ class Course:
 
     def training_loss(self) -> Series:
         """Return the logged losses, or those that a live run sampled if it logs seldom."""
-        if self.meaning.kind is Kind.REINFORCEMENT:
+        if self.meaning.kind is RunKind.REINFORCEMENT:
             raise DoesNotApply("the loss of reinforcement learning does not show progress")
         logged = self.history.get("loss").finite()
         is_enough = len(logged.steps) >= 10 or self.sampled_loss is None
         return logged if is_enough or self.sampled_loss is None else self.sampled_loss.finite()
 
     def eval_losses(self) -> list[Series]:
-        if self.meaning.kind is Kind.REINFORCEMENT:
+        if self.meaning.kind is RunKind.REINFORCEMENT:
             return []
         lines = (line.finite() for line in self.history.held_out(self.split) if line.metric == "loss")
         return [line for line in lines if line.steps]

@@ -8,7 +8,7 @@ from statistics import median
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
 from hf_trainkit._health.finding import NON_FINITE
 from hf_trainkit._health.rules.course import Course, noise
-from hf_trainkit._history.meaning import Kind
+from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.run import checkpoint_steps
 from hf_trainkit._history.series import Series
 
@@ -106,7 +106,7 @@ def _score_still_improves(course: Course, loss: Series, since_step: int, rise: f
 @rule("eval-oscillation", When.EVALUATION, symptom_of=("sorted-data",))
 def eval_oscillation(course: Course) -> Problem | None:
     """One class's score, a length or a reward may swing in a healthy run, so they are left out."""
-    is_sampled = course.meaning.kind is Kind.REINFORCEMENT
+    is_sampled = course.meaning.kind is RunKind.REINFORCEMENT
     scores = () if is_sampled else filter(None, map(course.meaning.score, course.eval_splits()))
     lines = [line.finite() for line in (*course.eval_losses(), *scores)]
     found = list(filter(None, (_oscillation(course, line) for line in lines)))

@@ -7,7 +7,7 @@ from statistics import median
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
 from hf_trainkit._health.rules.course import Course, Fit, latest, noise
 from hf_trainkit._health.rules.rate import LOWER_RATE, cause, rate_cause
-from hf_trainkit._history.meaning import Kind
+from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.series import Series
 
 _NEARLY = 0.97  # A loss that is this share of its baseline, or more, is no better.
@@ -24,7 +24,7 @@ _STUCK = ("zero-learning-rate", "weights-not-updating", "weights-reset", "target
 )
 def not_learning(course: Course) -> Problem | None:
     loss = course.training_loss()
-    if course.meaning.kind is Kind.PREFERENCE:
+    if course.meaning.kind is RunKind.PREFERENCE:
         raise DoesNotApply("the rewards show whether preference training learns")
     warm_at = (course.peak_rate() or (0, 0))[0]
     course.require_progress(150, share=0.6, plenty=2000 + 2 * warm_at)
@@ -68,7 +68,7 @@ def _no_better_than_the_prior(course: Course, fit: Fit) -> str | None:
 def _at_chance(course: Course, loss: Series) -> str | None:
     half = latest(loss.values, 0.5)
     now, before = median(latest(loss.values, 0.25)), median(half[: max(len(half) // 2, 1)])
-    if course.meaning.kind is not Kind.SUPERVISED or not 0.6 < now < 7 or now < 0.95 * before:
+    if course.meaning.kind is not RunKind.SUPERVISED or not 0.6 < now < 7 or now < 0.95 * before:
         return None
     scores = [line.values[-1] for line in course.history.held_out() if line.metric == "accuracy"]
     known = course.meaning.facts.classes

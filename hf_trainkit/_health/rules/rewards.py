@@ -5,16 +5,16 @@ from statistics import fmean
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
 from hf_trainkit._health.rules.course import Course, latest, noise
-from hf_trainkit._history.meaning import Kind
+from hf_trainkit._history.meaning import RunKind
 
 
 @rule("no-reward-signal", When.MILESTONE, symptom_of=("non-finite", "zero-learning-rate"), may_pass=True)
 def no_reward_signal(course: Course) -> Problem | None:
-    if course.meaning.kind not in (Kind.REINFORCEMENT, Kind.PREFERENCE):
+    if course.meaning.kind not in (RunKind.REINFORCEMENT, RunKind.PREFERENCE):
         raise DoesNotApply("the run logs no rewards")
     # A healthy policy may need a while to earn its first reward.
     course.require_progress(20, share=0.5, plenty=100)
-    return _equal_rewards(course) if course.meaning.kind is Kind.REINFORCEMENT else _no_margin(course)
+    return _equal_rewards(course) if course.meaning.kind is RunKind.REINFORCEMENT else _no_margin(course)
 
 
 def _equal_rewards(course: Course) -> Problem | None:

@@ -8,7 +8,7 @@ from statistics import median
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, rule
 from hf_trainkit._health.rules.course import Course
-from hf_trainkit._history.meaning import Kind
+from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.series import Series
 from hf_trainkit._text import counted
 
@@ -29,7 +29,7 @@ class _Spike:
 
 @rule("loss-spike", symptom_of=("sorted-data",), may_pass=True)
 def loss_spike(course: Course) -> Problem | None:
-    if course.meaning.kind is Kind.REINFORCEMENT:
+    if course.meaning.kind is RunKind.REINFORCEMENT:
         raise DoesNotApply("the loss of reinforcement learning does not show progress")
     loss = _measured(course.history.get("loss"))
     if len(loss.steps) <= _FEWEST_LOGS:

@@ -9,7 +9,7 @@ from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
 from hf_trainkit._health.finding import NON_FINITE
 from hf_trainkit._health.rules.course import Course
 from hf_trainkit._history.history import History
-from hf_trainkit._history.meaning import Kind
+from hf_trainkit._history.meaning import RunKind
 
 NON_FINITE_FIX = (
     "Resume from the last good checkpoint with a lower learning_rate, or with bf16 in place of fp16. Look "
@@ -57,7 +57,7 @@ def non_finite_training(course: Course) -> Problem | None:
         evidence = f"grad_norm is {norm.values[-1]} in all {broken:,} logs from step {since:,} on."
         return Problem(evidence, NON_FINITE_FIX, int(since))
     zeros = _trailing(loss.values, lambda value: value == 0)
-    is_policy = course.meaning.kind is Kind.REINFORCEMENT
+    is_policy = course.meaning.kind is RunKind.REINFORCEMENT
     if not norm.steps and not is_policy and 2 <= zeros < len(loss.values) and loss.values[-zeros - 1] > 0.1:
         evidence = (
             f"The loss went from {loss.values[-zeros - 1]:.4g} to exactly 0.0 and stayed there for "
@@ -106,7 +106,7 @@ def zero_gradient(course: Course) -> Problem | None:
         raise Skip("there are too few training logs")
     if len(norm.steps) < 3 or norm.steps[-1] < 10 or any(norm.values):
         return None
-    is_policy = course.meaning.kind is Kind.REINFORCEMENT
+    is_policy = course.meaning.kind is RunKind.REINFORCEMENT
     if is_policy and not any(course.history.get("reward_std").values):
         return None  # Equal rewards are to blame, and have their own code.
     evidence = f"grad_norm is exactly 0 in all {len(norm.steps):,} logs up to step {norm.steps[-1]:,}"
@@ -125,7 +125,7 @@ def zero_loss(course: Course) -> Problem | None:
     if len(loss.steps) < 2:
         raise Skip("there are too few training logs")
     zeros = _trailing(loss.values, lambda value: value == 0)
-    if course.meaning.kind is Kind.REINFORCEMENT or zeros < max(len(loss.values) / 2, 2):
+    if course.meaning.kind is RunKind.REINFORCEMENT or zeros < max(len(loss.values) / 2, 2):
         return None
     if loss.steps[-1] < 10 or (zeros < len(loss.values) and loss.values[-zeros - 1] < 0.1):
         return None
@@ -140,7 +140,7 @@ def zero_loss(course: Course) -> Problem | None:
 
 @rule("label-leak", live_knows_better=True)
 def too_good_for_text(course: Course) -> Problem | None:
-    if course.meaning.kind is not Kind.LANGUAGE_MODEL:
+    if course.meaning.kind is not RunKind.LANGUAGE_MODEL:
         raise DoesNotApply("the run is not known to train a language model")
     return sudden_zero_loss(course.history)
 
