@@ -42,6 +42,15 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     assert any(getattr(value, "__module__", "").startswith("hf_trainkit") for value in readers_own.values())
 
 
+def test_the_api_page_lists_every_public_name_argument_and_flag():
+    lines = (ROOT / "tests/public_api.txt").read_text(encoding="utf-8").splitlines()
+    listed = [
+        line.partition(" ")[2] for line in lines if line.startswith(("name", "method", "error", "command"))
+    ]
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"\w+", " ".join(listed))) - set(re.findall(r"\w+", page)) == set()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
