@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.set_defaults(
         do_train=True, eval_strategy="epoch", save_strategy="epoch", logging_steps=20, report_to="none"
     )
-    if hasattr(torch, "accelerator") and not (torch.accelerator.is_available() or is_torch_xla_available()):
+    if not (torch.accelerator.is_available() or is_torch_xla_available()):
         parser.set_defaults(use_cpu=True)  # or each of several CPU processes would believe it is alone
     glue, args = parser.parse_args_into_dataclasses(argv)
     glue.task_name = glue.task_name.lower().replace("-", "")

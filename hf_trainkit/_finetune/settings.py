@@ -130,7 +130,7 @@ def training_arguments(settings: Settings) -> TrainingArguments:
     values.setdefault("learning_rate", LORA_LEARNING_RATE if settings.lora else LEARNING_RATE)
     values.setdefault("per_device_eval_batch_size", values["per_device_train_batch_size"])
     # Without use_cpu, each of a launcher's CPU processes would think that it is alone.
-    values.setdefault("use_cpu", not _has_accelerator())
+    values.setdefault("use_cpu", not torch.accelerator.is_available())
     if not (values["use_cpu"] or given.keys() & {"bf16", "fp16"}):
         values |= _mixed_precision()
     # DDP cannot look for unused weights beside reentrant checkpointing, the default of transformers 4.
@@ -180,12 +180,6 @@ def _saves_only_what_it_scored(values: dict[str, Any]) -> bool:
     if values["eval_strategy"] == "no" or values["save_strategy"] not in (values["eval_strategy"], "best"):
         return False
     return not values.get("eval_steps") or values["save_steps"] % values["eval_steps"] == 0
-
-
-def _has_accelerator() -> bool:
-    if hasattr(torch, "accelerator"):
-        return torch.accelerator.is_available()
-    return torch.cuda.is_available() or torch.backends.mps.is_available() or torch.xpu.is_available()
 
 
 def _mixed_precision() -> dict[str, bool]:

@@ -19,7 +19,6 @@ from hf_trainkit._history.importance import choose_metrics
 from hf_trainkit._history.meaning import Meaning
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.run import RunPath, as_path, load_run
-from hf_trainkit._history.series import Series
 from hf_trainkit._report.plot_lines import draw_series, mark_best, mark_non_finite, usual_gap
 from hf_trainkit._report.plot_style import BEST, NON_FINITE, Styles, dress_panel, label
 from hf_trainkit._report.runs import Runs, as_list, distinct_names
@@ -32,8 +31,6 @@ _SMALL_PANEL_INCHES = (2.75, 2.3)  # Twelve of these fit A4 and Letter.
 
 class _Plotted(NamedTuple):
     name: str
-    series: list[Series]
-    best_step: int | None
     meaning: Meaning
 
 
@@ -69,7 +66,7 @@ def plot_curves(
     plotted = _load(runs)
     choice = choose_metrics([run.meaning for run in plotted], MOST_PANELS)
     panels = _named_panels(plotted, metrics) if metrics else choice.shown
-    shown = [line for run in plotted for line in run.series if line.metric in panels]
+    shown = [line for run in plotted for line in run.meaning.history if line.metric in panels]
     first_step = (1 - tail) * max(line.steps[-1] for line in shown)
     splits = sorted(dict.fromkeys(line.split for line in shown), key=lambda split: split != TRAIN)
     styles = Styles([run.name for run in plotted], splits)
@@ -118,14 +115,11 @@ def _load(runs: Runs) -> list[_Plotted]:
                 f"{run.output_dir} logged no loss or metric in its {run.last_step:,} steps. "
                 "Train with a smaller logging_steps (the default is 500), or with an eval_strategy."
             )
-    return [
-        _Plotted(name, list(run.meaning.history), run.meaning.best_step, run.meaning)
-        for run, name in zip(loaded, distinct_names(loaded), strict=True)
-    ]
+    return list(map(_Plotted, distinct_names(loaded), (run.meaning for run in loaded)))
 
 
 def _named_panels(plotted: list[_Plotted], metrics: str | Sequence[str]) -> list[str]:
-    series = [line for run in plotted for line in run.series]
+    series = [line for run in plotted for line in run.meaning.history]
     # "eval_accuracy", as the log spells it, means the panel "accuracy".
     known = {f"{line.split}_{line.metric}": line.metric for line in series}
     known |= {line.metric: line.metric for line in series}
@@ -141,9 +135,9 @@ def _draw_run(
     axes: Axes, run: _Plotted, metric: str, styles: Styles, smooth: float, first_step: float
 ) -> dict[str, Line2D]:
     """Draw a run's lines in one panel, and return the legend entries of the marks that were needed."""
-    marks = {}
-    lines = [line for line in run.series if line.metric == metric]
-    finest = min((usual_gap(line) for line in run.series if len(line.steps) > 1), default=1)
+    marks, best = {}, run.meaning.best_step
+    lines = [line for line in run.meaning.history if line.metric == metric]
+    finest = min((usual_gap(line) for line in run.meaning.history if len(line.steps) > 1), default=1)
     for line in lines:
         style = styles.of(run.name, line.split)
         # The same span of steps for every line, so that a sparse eval curve does not lag behind.
@@ -151,9 +145,9 @@ def _draw_run(
         draw_series(axes, line, style, weight, first_step)
         if mark_non_finite(axes, line, style["color"], first_step):
             marks["NaN or infinite"] = Line2D([], [], color="black", **NON_FINITE)
-    if lines and run.best_step is not None and run.best_step >= first_step:
-        mark_best(axes, lines, run.best_step, styles.run_color(run.name))
-        name = "best step" if styles.compares_runs else f"best step ({run.best_step:,})"
+    if lines and best is not None and best >= first_step:
+        mark_best(axes, lines, best, styles.run_color(run.name))
+        name = "best step" if styles.compares_runs else f"best step ({best:,})"
         marks[name] = Line2D([], [], markerfacecolor="black", **BEST)
     return marks
 
