@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedTokenizerBase, Trainer
+from transformers import PreTrainedTokenizerBase
 
-from hf_trainkit._data.kinds import is_users
+from hf_trainkit._dialogue.batch import DialogueBatch
 from hf_trainkit._errors import InputError
-from hf_trainkit._fast.callback import PaddingFreeCallback
-from hf_trainkit._trainer.joining import join_trainers_of
 from hf_trainkit._trainer.labels import IGNORED
 
 
@@ -18,7 +16,7 @@ class DialogueCollator:
     """Batch the rows of `encode_dialogues`, and with a `model`, train on them at full speed.
 
     A batch is always ordinary and right-padded, so it is correct wherever it goes. Given the model,
-    the Trainer that has this collator also gets a `PaddingFreeCallback`.
+    a Trainer that trains that model on these batches also gets a `PaddingFreeCallback`.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, model: torch.nn.Module | None = None) -> None:
@@ -30,7 +28,7 @@ class DialogueCollator:
         self.tokenizer = tokenizer  # Trainer saves it from here when it has no processing_class
         self._trains_fast = model is not None
         if model is not None:
-            join_trainers_of(model, PaddingFreeCallback, _wants_speed)
+            DialogueBatch.speed_up(model)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         ids, labels = zip(*map(_ids_and_labels, rows), strict=True)
@@ -43,13 +41,7 @@ class DialogueCollator:
         }
         # Nothing predicts a row's first token, yet transformers 4 would count its label.
         batch["labels"][:, :1] = IGNORED
-        return batch
-
-
-def _wants_speed(trainer: Trainer) -> bool:
-    """This collator may also be inside a function of the user's, but never inside a library's."""
-    collator = trainer.data_collator
-    return collator._trains_fast if isinstance(collator, DialogueCollator) else is_users(collator)
+        return DialogueBatch.collated(batch) if self._trains_fast else batch
 
 
 def _ids_and_labels(row: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:

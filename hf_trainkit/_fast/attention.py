@@ -1,6 +1,7 @@
 """Attention over a flat run of tokens, which keeps the rows apart and obeys the model's own mask."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from hf_trainkit._fast import cpu_kernels
 from hf_trainkit._fast.packing import Grid, Packing, spread
+from hf_trainkit._fast.parts import computing_dtype
 
 
 class RowMask:
@@ -15,15 +17,48 @@ class RowMask:
 
     So no setting of the model changes, and checkpointing finds it again among the block's arguments. The
     model's own mask still decides what a token sees, which keeps sliding windows and biases right. Any other
-    use of this object raises, and so fails the probe.
+    use of this object raises, and so fails the check.
     """
 
     ndim = 0  # transformers 4 asks before it would cut a mask to size
 
-    def __init__(self, packing: Packing, mask: torch.Tensor | None) -> None:
-        """Without a mask, attention is causal."""
-        self.packing = packing
-        self.masks = [None if mask is None else _for_grid(mask, packing, grid) for grid in packing.grids]
+    def __init__(self, packing: Packing, mask: torch.Tensor | None, is_causal: bool) -> None:
+        """Without a mask, a token sees its whole row, or with `is_causal` what comes before it."""
+        self.packing, self.is_plain, self.is_causal = packing, mask is None, is_causal and mask is None
+        self._mask = mask
+        self._masks: list[torch.Tensor | None] | None = None
+        # Made before the blocks run, unless flash attention may make them needless.
+        if mask is not None or torch.compiler.is_compiling():
+            self.masks()
+
+    def masks(self) -> list[torch.Tensor | None]:
+        """Return each grid's mask, or None where `is_causal` says it all."""
+        if self._masks is None:
+            self._masks = [self._for_grid(grid) for grid in self.packing.grids]
+        return self._masks
+
+    def _for_grid(self, grid: Grid) -> torch.Tensor | None:
+        """(rows or 1, heads or 1, length or 1, length) -> (the grid's rows, heads or 1, queries, keys)"""
+        queries, keys, mask = grid.queries[:, :, None], grid.keys[:, None, :], self._mask
+        if mask is not None:
+            rows, length = self.packing.batch.shape
+            whole = mask.expand(rows, -1, length, length).movedim(1, -1)
+            part = whole[grid.rows[:, None, None], queries, keys].movedim(-1, 1)
+        elif self.is_causal:
+            shares = self.packing.keys is not None
+            if not shares or (grid.is_key is None and grid.queries.shape == grid.keys.shape):
+                return None
+            part = (keys <= queries)[:, None]
+        elif grid.is_key is None:
+            return None
+        else:
+            part = grid.is_key[:, None, None, :]
+        if grid.is_key is not None:
+            hidden = torch.finfo(part.dtype).min if part.is_floating_point() else False
+            part = part.masked_fill(~grid.is_key[:, None, None, :], hidden)
+            # A row with no token sees its spare slots, since some kernels give NaN where all is hidden.
+            part = part.masked_fill(~grid.is_key[:, :1, None, None], part.dtype == torch.bool)
+        return part.contiguous()
 
     @classmethod
     def __torch_function__(
@@ -34,19 +69,6 @@ class RowMask:
         return _attend(*args, **kwargs or {})
 
 
-def _for_grid(mask: torch.Tensor, packing: Packing, grid: Grid) -> torch.Tensor:
-    """(rows or 1, heads or 1, length or 1, length) -> (the grid's rows, heads or 1, width, width)"""
-    rows, length = packing.shape
-    whole = mask.expand(rows, -1, length, length).movedim(1, -1)
-    part = whole[grid.rows[:, None, None], grid.columns[:, :, None], grid.columns[:, None, :]].movedim(-1, 1)
-    if grid.is_token is not None:
-        hidden = torch.finfo(mask.dtype).min if mask.is_floating_point() else False
-        part = part.masked_fill(~grid.is_token[:, None, None, :], hidden)
-        # A row with no needed token sees its spare slots, since some kernels give NaN where all is hidden.
-        part = part.masked_fill(~grid.is_token[:, :1, None, None], mask.dtype == torch.bool)
-    return part.contiguous()
-
-
 def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -54,27 +76,66 @@ def _attend(
     attn_mask: RowMask,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """All three inputs and the result are (1, heads, tokens, size)."""
-    packing = attn_mask.packing
-    runs = [part.squeeze(0).transpose(0, 1) for part in (query, key, value)]
-    sizes = [grid.columns.numel() for grid in packing.grids]
-    if packing.slots is None:
-        stretches = list(zip(*(run.split(sizes) for run in runs), strict=True))
+    """All three inputs and the result are (1, heads, tokens, size). Keys and values may have fewer heads."""
+    packing, dtype = attn_mask.packing, computing_dtype(query)
+    query, key, value = (part.to(dtype) for part in (query, key, value))
+    is_flash = attn_mask.is_plain and has_flash_attention(query, key, value, dropout_p)
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    if packing.keys is not None:
+        key, value = key.index_select(0, packing.keys), value.index_select(0, packing.keys)
+    attend = partial(_attend_to_grid, rate=dropout_p, scale=scale, is_causal=is_causal or attn_mask.is_causal)
+    if packing.runs is None:
+        queries = query.split([grid.queries.numel() for grid in packing.grids])
+        keys, values = (part.split([grid.keys.numel() for grid in packing.grids]) for part in (key, value))
+        flat = torch.cat([*map(attend, packing.grids, attn_mask.masks(), queries, keys, values)])
+    elif is_flash:
+        (grid,), starts = packing.grids, [run.starts for run in packing.runs]
+        widths = grid.queries.shape[1], grid.keys.shape[1]
+        flat = flash_attention(query, key, value, *starts, *widths, dropout_p, attn_mask.is_causal, scale)
     else:
-        stretches = [tuple(spread(run, packing.slots, sizes[0]) for run in runs)]
-    results = []
-    for grid, mask, parts in zip(packing.grids, attn_mask.masks, stretches, strict=True):
-        query, key, value = (part.unflatten(0, grid.columns.shape).transpose(1, 2) for part in parts)
-        causal = is_causal or mask is None
-        if dropout_p and query.shape == key.shape and not is_causal and cpu_kernels.apply_to(query):
-            scale = options.get("scale") or query.shape[-1] ** -0.5
-            mixed = cpu_kernels.attention_with_dropout(query, key, value, mask, dropout_p, scale)
-        else:
-            mixed = functional.scaled_dot_product_attention(
-                query, key, value, mask, dropout_p, causal, **options
-            )
-        results.append(mixed.transpose(1, 2).flatten(0, 1))
-    flat = torch.cat(results) if packing.slots is None else results[0].index_select(0, packing.slots)
+        (grid,), (query_run, key_run) = packing.grids, packing.runs
+        query = spread(query, query_run.slots, grid.queries.numel())
+        key, value = (spread(part, key_run.slots, grid.keys.numel()) for part in (key, value))
+        flat = attend(grid, attn_mask.masks()[0], query, key, value).index_select(0, query_run.slots)
     return flat.transpose(0, 1)[None]
+
+
+def _attend_to_grid(
+    grid: Grid,
+    mask: torch.Tensor | None,
+    *parts: torch.Tensor,
+    rate: float,
+    scale: float | None,
+    is_causal: bool,
+) -> torch.Tensor:
+    query, key, value = (part.unflatten(0, (len(grid.rows), -1)).transpose(1, 2) for part in parts)
+    groups, is_causal = query.shape[1] // key.shape[1], is_causal and mask is None
+    # Where torch's fused kernels cannot share keys among heads, it would take a far slower one.
+    if groups > 1 and (rate or not (query.is_cpu and cpu_kernels.SHARES_KEYS)):
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    if rate and cpu_kernels.apply_to(query):
+        mixed = cpu_kernels.attention_with_dropout(query, key, value, mask, rate, is_causal, scale)
+    else:
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, mask, rate, is_causal, scale=scale, enable_gqa=groups > 1
+        )
+    return mixed.transpose(1, 2).flatten(0, 1)
+
+
+def has_flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rate: float) -> bool:
+    if not query.is_cuda or torch.compiler.is_compiling() or query.shape[-1] % 8:
+        return False
+    cuda = torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, rate, False, True))
+
+
+def flash_attention(*arguments: Any) -> torch.Tensor:
+    """Attend to rows of any lengths with no padding. A causal row's queries are the last of its keys.
+
+    This is the kernel behind `torch.nn.attention.varlen`, which lacks the dropout that GPT-2 and BERT use.
+    """
+    *leading, scale = arguments
+    return torch.ops.aten._flash_attention_forward(*leading, False, scale=scale)[0]

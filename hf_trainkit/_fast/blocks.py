@@ -1,7 +1,6 @@
 """Running a model's own blocks, or only their linear layers, on the needed tokens."""
 
 import inspect
-from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -20,13 +19,15 @@ class FlatArguments:
     depend on is right, such as LongRoPE's highest position or a neighbouring pad.
     """
 
-    def __init__(self, packing: Packing) -> None:
-        self.packing = packing
+    def __init__(self, packing: Packing, is_causal: bool) -> None:
+        self.packing, self._is_causal = packing, is_causal
         self._known: list[tuple[Any, Any]] = []  # every block gets the same few tensors
-        self._causal = RowMask(packing, None)
+        self._plain = RowMask(packing, None, is_causal)
 
     def mask(self, mask: torch.Tensor | None) -> RowMask:
-        return self._causal if mask is None else self._once(mask, partial(RowMask, self.packing))
+        if mask is None:
+            return self._plain
+        return self._once(mask, partial(RowMask, self.packing, is_causal=self._is_causal))
 
     def other(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -34,7 +35,7 @@ class FlatArguments:
         return self._once(value, self._per_token) if isinstance(value, torch.Tensor) and value.ndim else value
 
     def _per_token(self, tensor: torch.Tensor) -> torch.Tensor:
-        rows, length = self.packing.shape
+        rows, length = self.packing.batch.shape
         if tensor.shape == (length,):
             return self.packing.pack(tensor[None])[0]
         if tensor.shape[:2] not in ((rows, length), (1, length)):
@@ -85,8 +86,8 @@ class FlatBlock:
         return self._arguments.mask(value) if name == mask_name else self._arguments.other(value)
 
 
-def flat_blocks(blocks: list[nn.Module], packing: Packing) -> Swaps:
-    arguments = FlatArguments(packing)
+def flat_blocks(blocks: list[nn.Module], packing: Packing, is_causal: bool) -> Swaps:
+    arguments = FlatArguments(packing, is_causal)
     return {
         block: {"forward": FlatBlock(block, arguments, block is blocks[0], block is blocks[-1]).forward}
         for block in blocks
@@ -100,7 +101,7 @@ def last_feed_forward(
     feed_forward = blocks[-1]._modules.get("mlp")
     if feed_forward is None or len(blocks) == 1:  # A lone block may be run several times.
         return {}
-    forward, kept = _forward_of(feed_forward, kernels), packing.pack(predicting)[0].nonzero()[:, 0]
+    forward, kept = _forward_of(feed_forward, kernels), packing.holding(predicting)
 
     def on_predicting(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or hidden.shape[:-1] != (1, len(packing.places)):
@@ -113,11 +114,11 @@ def last_feed_forward(
     return {feed_forward: {"forward": on_predicting}}
 
 
-def flat_linears(linears: Iterable[nn.Module], packing: Packing, kernels: Swaps) -> Swaps:
+def flat_linears(packings: dict[nn.Module, Packing], kernels: Swaps) -> Swaps:
     """Everything between these layers sees the padded batch, with the filler in place of its padding."""
     return {
         linear: {"forward": partial(_flat_linear, _forward_of(linear, kernels), packing)}
-        for linear in linears
+        for linear, packing in packings.items()
     }
 
 
@@ -126,7 +127,7 @@ def _forward_of(module: nn.Module, kernels: Swaps) -> Call:
 
 
 def _flat_linear(forward: Call, packing: Packing, inputs: torch.Tensor) -> torch.Tensor:
-    if inputs.shape[:-1] != packing.shape:  # as when the model feeds it a chunk at a time
+    if inputs.shape[:-1] != packing.batch.shape:  # as when the model feeds it a chunk at a time
         return forward(inputs)
     return packing.unpack(forward(packing.pack(inputs)))
 

@@ -13,6 +13,8 @@ from torch.nn import functional
 # Small enough that the allocator reuses the memory instead of asking the system for new pages.
 _LOGITS_PER_SLICE = 2**21
 _QUERIES_PER_SLICE = 128
+# Whether the fused attention takes fewer heads of keys than of queries.
+SHARES_KEYS = torch.torch_version.TorchVersion(torch.__version__) >= (2, 9)
 
 
 def apply_to(tensor: torch.Tensor) -> bool:
@@ -70,9 +72,13 @@ def attention_with_dropout(
     value: torch.Tensor,
     mask: torch.Tensor | None,
     rate: float,
-    scale: float,
+    is_causal: bool,
+    scale: float | None,
 ) -> torch.Tensor:
-    """With dropout, torch's own CPU attention is not fused. Without a mask, this is causal."""
+    """With dropout, torch's own CPU attention is not fused."""
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if mask is None and not is_causal:
+        return dropout(((query * scale) @ key.mT).softmax(-1), rate) @ value
     if mask is not None:
         is_seen = mask > -torch.inf if mask.is_floating_point() else mask
         bias = mask if mask.is_floating_point() else torch.zeros(mask.shape).masked_fill_(~mask, -torch.inf)

@@ -1,47 +1,49 @@
 """What keeps a run or a batch on the padded path. Each reason completes "..., because"."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import PreTrainedModel, Trainer
+from transformers.loss import loss_utils
 
-from hf_trainkit._data.kinds import is_users
-from hf_trainkit._fast.parts import Parts
-from hf_trainkit._fast.tokens import Task
-from hf_trainkit._trainer.model import inner_model, model_of, unwrapped
+from hf_trainkit._fast.parts import Parts, has_hooks, modules_of
+from hf_trainkit._fast.positions import Objective
+from hf_trainkit._trainer.events import Phase
+from hf_trainkit._trainer.hooks import Hooks, is_stock
+from hf_trainkit._trainer.known import hooks_of, is_known, unknown_global_hook
+from hf_trainkit._trainer.model import unwrapped, without_wrappers
 from hf_trainkit._trainer.sharding import splits_forward_pass
 
 _UNDERSTOOD = {
     *("input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"),
-    *("num_items_in_batch", "return_dict", "use_cache"),
+    *("decoder_input_ids", "decoder_attention_mask", "output_router_logits"),
+    *("num_items_in_batch", "return_dict", "use_cache", "fused_lm_head", "margin"),
 }
-# Their hooks read no hidden states.
-_HARMLESS_HOOKS = ("accelerate.", "hf_trainkit.", "peft.", "torch.", "transformers.", "wandb.")
 # Their modules take statistics over all of a batch, padding included.
-_QUANTISERS = ("torch.ao.", "torchao.", "transformer_engine.")
+_QUANTISERS = "torch.ao."
 
 
 def run_obstacle(trainer: Trainer, wrapped: nn.Module) -> str | None:
-    model = inner_model(trainer)
+    model = without_wrappers(wrapped)
     if not isinstance(model, PreTrainedModel):
         return f"{type(model).__name__} is not a transformers model"
-    if model.config.is_encoder_decoder:
-        return "it does not know encoder-decoder models"
-    if isinstance(unwrapped(wrapped), nn.DataParallel):
+    if trainer.args.n_gpu > 1:
         return "DataParallel is in use. Start one process for each GPU, with torchrun or accelerate launch"
     if splits_forward_pass(trainer):
         return "it does not work under DeepSpeed, XLA, or tensor, context or sequence parallelism"
     if len({weight.device for weight in model.parameters()}) > 1 and not trainer.is_fsdp_enabled:
         return "the model is spread over several devices"
-    if wrapped._compiled_call_impl is not None:
-        return "model.compile() hides the call of the model. Use torch_compile=True instead"
-    for adapter in getattr(model_of(trainer), "peft_config", {}).values():
+    if getattr(model.config, "attention_type", None) == "block_sparse":
+        return "block-sparse attention depends on the width of the batch"
+    for adapter in getattr(unwrapped(wrapped), "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            return "the adapter depends on a token's place in the padded batch"
+            return "the adapter depends on a token's place in the padded batch. LoRA does not"
     for part in model.modules():
         if isinstance(part, _BatchNorm) or type(part).__module__.startswith(_QUANTISERS):
             return f"{type(part).__name__} takes statistics over the padding too"
@@ -50,40 +52,99 @@ def run_obstacle(trainer: Trainer, wrapped: nn.Module) -> str | None:
     return None
 
 
-def model_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
-    """Ask before every pass: hooks and settings come and go."""
-    if not parts.are_current():
-        return "the model's blocks or head were replaced during training"
+def outputs_reader(trainer: Trainer, returns_outputs: bool) -> str | None:
+    """Ask as `compute_loss` is called. Return who may read more of the model's output than its loss."""
+    if trainer.compute_loss_func is not None:
+        return "compute_loss_func may read the logits of every position. Leave the loss to the model"
+    if trainer.label_smoother is not None:
+        return "label smoothing reads the logits of every position. Set label_smoothing_factor=0"
+    if not is_stock(trainer, "compute_loss"):
+        remedy = "Upgrade TRL" if is_known(trainer.compute_loss) else "Leave the loss to the model"
+        return f"{type(trainer).__name__}'s own compute_loss may read the logits of every position. {remedy}"
+    is_dropped = Hooks.of(trainer).phase is Phase.LOSS_ONLY_STEP and is_known(trainer.prediction_step)
+    return "compute_loss is asked for the logits" if returns_outputs and not is_dropped else None
+
+
+def code_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
+    """Name any code that no library wrote. Ask before every pass, since patches and hooks come and go."""
+    model, modules = parts.model, modules_of(parts.model)
+    if modules != parts.modules:
+        return "some of the model's modules were replaced during training"
+    if unknown_global_hook():
+        return "a hook on every module would see other tensors. Remove it"
+    around = modules_around(wrapped, model)
+    for part in (*around, *modules):
+        if has_hooks(part) and not all(map(_is_harmless, hooks_of(part))):
+            return f"a hook on {type(part).__name__} would see other tensors. Remove it"
+        if "forward" in vars(part) and not _has_known_forward(part, part is model or part in around):
+            return f"the forward of {type(part).__name__} was replaced, as by Liger. Leave that patch out"
+    for kind in {*map(type, around), *map(type, modules)}:
+        if not _is_known_class(kind, kind.forward):
+            return (
+                f"{kind.__name__} has code of its own, or a patch such as Liger's, which may read the "
+                "padding. It serves the classes of transformers and PEFT as they come"
+            )
+    # Asking a model that has no loss function for one makes transformers warn.
+    has_function = getattr(model, "loss_type", None) in loss_utils.LOSS_MAPPING or "_loss_function" in vars(
+        model
+    )
+    function = model.loss_function if has_function else loss_utils.LOSS_MAPPING["ForCausalLM"]
+    if not all(map(is_known, (function, loss_utils.fixed_cross_entropy, functional.cross_entropy))):
+        return "the model's loss_function is not the stock one, and may read the logits of every position"
     if parts.config.output_hidden_states or parts.config.output_attentions:
-        return "the model is set to return hidden states or attentions"
-    if any(
-        is_users(getattr(own, "func", own)) for block in parts.blocks if (own := vars(block).get("forward"))
-    ):
-        return "a forward of your own on a block would see other tensors"
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return "a hook on every module would see other tensors"
-    for part in (wrapped, *parts.modules):
-        for hooks in (
-            part._forward_pre_hooks,
-            part._forward_hooks,
-            part._backward_pre_hooks,
-            part._backward_hooks,
-        ):
-            if hooks and not all(map(_is_harmless, hooks.values())):
-                return f"a hook on {type(part).__name__} would see other tensors"
+        return "the model is set to return hidden states or attentions. Switch that off in its config"
     return None
 
 
-def batch_obstacle(inputs: Mapping[str, Any], task: Task) -> str | None:
+def modules_around(wrapped: nn.Module, model: nn.Module) -> list[nn.Module]:
+    """Return the wrappers of PEFT, DDP, FSDP and torch.compile."""
+    around = [] if wrapped is model else [wrapped]
+    for module in around:
+        around += [child for child in module.children() if child is not model]
+    return around
+
+
+@lru_cache(maxsize=256)
+def _is_known_class(kind: type, forward: object) -> bool:
+    """A subclass that only builds itself differently runs the library's code."""
+    own = (
+        name
+        for cls in kind.__mro__
+        if not is_known(cls) and cls.__module__ not in ("builtins", "abc", "typing")
+        for name, member in vars(cls).items()
+        if isinstance(member, FunctionType | property)
+    )
+    return is_known(forward) and set(own) <= {"__init__"}
+
+
+def _has_known_forward(module: nn.Module, is_outer: bool) -> bool:
+    """transformers puts kernels from the Hub on its own layers, and notes that on each."""
+    if "_kernel_repo" in vars(module) and not is_outer:
+        return True
+    # Anything but a method or Accelerate's hook may be a checkpoint, whose second pass would be padded.
+    is_usual = is_outer or isinstance(module.forward, MethodType) or "_hf_hook" in vars(module)
+    return is_usual and is_known(module.forward)
+
+
+def _is_harmless(hook: Any) -> bool:
+    """torch can also checkpoint through hooks, and would then recompute a block padded."""
+    return is_known(hook) and "checkpoint" not in getattr(hook, "__module__", "")
+
+
+def batch_obstacle(inputs: Mapping[str, Any], objective: Objective) -> str | None:
     if unknown := sorted(name for name, value in inputs.items() if _is_unknown(name, value)):
-        return f"batches hold {', '.join(unknown)}, which it does not know"
+        return f"batches hold {', '.join(unknown)}. It serves batches of tokens, masks and labels alone"
     ids = inputs.get("input_ids")
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
         return "batches have no input_ids of rows by tokens"
     mask, labels = inputs.get("attention_mask"), inputs.get("labels")
     if mask is not None and getattr(mask, "shape", None) != ids.shape:
         return "the attention mask is not one flag for each token"
-    if task is not Task.ROWS and getattr(labels, "shape", None) != ids.shape:
+    if objective is Objective.ROWS:
+        return None
+    has_decoder = objective is Objective.DECODER
+    tokens = inputs.get("decoder_input_ids") if has_decoder else ids
+    if getattr(labels, "ndim", None) != 2 or (tokens is not None and tokens.shape != inputs["labels"].shape):
         return "the model is not given one label for each token"
     return None
 
@@ -91,9 +152,3 @@ def batch_obstacle(inputs: Mapping[str, Any], task: Task) -> str | None:
 def _is_unknown(name: str, value: object) -> bool:
     is_off = value is None or (value is False and name.startswith("output_"))
     return (name not in _UNDERSTOOD and not is_off) or (name == "return_dict" and value is False)
-
-
-def _is_harmless(hook: Any) -> bool:
-    hook = getattr(hook, "hook", hook)  # torch's wrapper
-    module = f"{getattr(getattr(hook, 'func', hook), '__module__', '')}."
-    return module.startswith(_HARMLESS_HOOKS) and "checkpoint" not in module

@@ -1,6 +1,6 @@
 """Where the needed tokens of a padded batch go in one flat run, and in the rows that attention sees."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,81 +8,136 @@ from torch.nn import functional
 
 # Below this many multiplications for each call, one call on padded rows beats a call for each length.
 _LEAST_WORK_PER_CALL = 4_000_000
-_SHORT_ROW_STEP, _LONG_ROW_STEP = 32, 128
 
 
 class Grid(NamedTuple):
-    """Rows that attend in one call, each with its needed tokens moved to the left."""
+    """Rows that attend in one call, each with its tokens moved to the left.
+
+    A row's keys are all its needed tokens. Its queries are those that no other row computes for it.
+    """
 
     rows: torch.Tensor  # (rows,) their places in the batch
-    columns: torch.Tensor  # (rows, width) each token's place in its row of the batch
-    is_token: torch.Tensor | None  # (rows, width), or None if the rows are equally long
+    queries: torch.Tensor  # (rows, width) each one's column in the batch
+    keys: torch.Tensor  # (rows, width) the same
+    is_key: torch.Tensor | None = None  # (rows, width), or None if the rows are equally long
+
+
+class Run(NamedTuple):
+    """How the queries or the keys, which lie row after row, fill one grid."""
+
+    slots: torch.Tensor  # each token's place in the flattened grid
+    starts: torch.Tensor  # (rows + 1,) where each row begins
 
 
 class Packing(NamedTuple):
-    """Either each grid is a stretch of the flat run, or `slots` places the run in the only grid."""
+    """Either each grid is a stretch of the flat run, or `runs` place the queries and keys in the only one."""
 
-    shape: tuple[int, int]  # the batch's
+    # Only its shape counts. A compiler would take plain numbers for constants, and compile for each width.
+    batch: torch.Tensor
     places: torch.Tensor  # each flat token's place in the flattened batch
-    grids: tuple[Grid, ...]
-    slots: torch.Tensor | None
+    grids: tuple[Grid, ...] = ()
+    runs: tuple[Run, Run] | None = None
+    # Where rows share tokens: the flat token of each key, and of each needed position with its place.
+    keys: torch.Tensor | None = None
+    copies: tuple[torch.Tensor, torch.Tensor] | None = None
     filler: float = 0.0  # the size of what stands in for the skipped tokens
 
     def pack(self, padded: torch.Tensor) -> torch.Tensor:
         """(rows or 1, length, ...) -> (1, tokens, ...)"""
-        whole = padded.expand(*self.shape, *padded.shape[2:])
+        whole = padded.expand(*self.batch.shape, *padded.shape[2:])
         return whole.flatten(0, 1).index_select(0, self.places)[None]
 
     def unpack(self, flat: torch.Tensor) -> torch.Tensor:
         """(1, tokens, ...) -> (rows, length, ...)"""
-        rows, length = self.shape
-        return spread(flat.squeeze(0), self.places, rows * length, self.filler).unflatten(0, (rows, length))
+        values, places = flat.squeeze(0), self.places
+        if self.copies:
+            values, places = values.index_select(0, self.copies[0]), self.copies[1]
+        return spread(values, places, self.batch.numel(), self.filler).unflatten(0, self.batch.shape)
+
+    def holding(self, flags: torch.Tensor) -> torch.Tensor:
+        """Return the flat tokens that stand for a flagged position."""
+        tokens, places = self.copies or (torch.arange(len(self.places)), self.places)
+        return tokens[flags.flatten()[places]].unique()
 
 
 def spread(values: torch.Tensor, places: torch.Tensor, size: int, filler: float = 0.0) -> torch.Tensor:
-    """The backward pass of `index_copy` is one `index_select`, where that of `[]` would sort."""
+    """Not `index_copy_`, which would keep `values` for the backward pass."""
     empty = values.new_zeros(size, *values.shape[1:])
     if filler:  # A wave, since a normalisation would take a constant out again.
         width = values.shape[-1]
         empty += filler * torch.linspace(1, filler * width, width, device=values.device).sin()
-    return empty.index_copy_(0, places, values)
+    return empty.index_put_((places,), values)
 
 
-def bucket(count: int) -> int:
-    """Round up to one of eight sizes between two powers of two, so that a run meets few shapes."""
-    step = max(2 ** (count.bit_length() - 4), 64)
-    return count + -count % step
+def attention_width(longest: int) -> int:
+    """Round up to one of few widths, since cuDNN plans attention anew for each.
+
+    None is 64 more than a multiple of 128, where its gradients under a mask can be NaN (pytorch#196678).
+    """
+    return 32 if longest <= 32 else 96 if longest <= 96 else longest + -longest % 128
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def plan_packing(
-    needed: torch.Tensor, hidden_size: int, device: torch.device, round_up: Callable[[int], int] | None
-) -> Packing:
-    """`needed` is on the CPU, so nothing here waits for the device. With `round_up`, shapes are few."""
-    shape = (len(needed), needed.shape[1])
-    lengths = needed.sum(1)
-    # Each row's needed columns in order, and then the others.
-    columns = (~needed).argsort(dim=1, stable=True)
-    distinct, longest = lengths[lengths > 0].unique().tolist(), int(lengths.max())
-    work = len(needed) * longest**2 * hidden_size
-    if not round_up and (len(distinct) == 1 or work >= _LEAST_WORK_PER_CALL * len(distinct)):
-        groups = [((lengths == length).nonzero()[:, 0], length) for length in distinct]
-        grids = tuple(Grid(rows, columns[rows, :length], None) for rows, length in groups)
-        places = torch.cat([(grid.rows[:, None] * shape[1] + grid.columns).flatten() for grid in grids])
-        return Packing(shape, places, grids, None)
+def plan_packing(kept: torch.Tensor, device: torch.device) -> Packing:
+    """For layers that take each token by itself. `kept` is on the CPU, so nothing waits for the device."""
+    return Packing(torch.empty_like(kept, device=device), to_device(kept.flatten().nonzero()[:, 0], device))
 
-    width, count = longest, int(lengths.sum())
-    if round_up:
-        width += -longest % (_SHORT_ROW_STEP if longest <= _LONG_ROW_STEP else _LONG_ROW_STEP)
-        count = min(round_up(count), len(needed) * min(width, shape[1]))
-    is_token = torch.arange(width) < lengths[:, None]
-    # Skipped tokens fill the run up to its bucket. Attention hides them, and nothing reads their results.
-    places, slots = ((~flags).flatten().argsort(stable=True)[:count] for flags in (needed, is_token))
-    columns = functional.pad(columns, (0, width - shape[1]))
+
+def plan_attention(
+    needed: torch.Tensor,
+    owners: torch.Tensor | None,
+    hidden_size: int,
+    device: torch.device,
+    few_shapes: bool,
+) -> Packing:
+    """For whole blocks. `owners` has the row that computes each position, where rows share some."""
+    rows = torch.arange(len(needed))
+    is_query = needed if owners is None else needed & (owners == rows[:, None])
+    is_key = needed & is_query.any(1, keepdim=True)
+    sizes = is_query.sum(1) * (needed.shape[1] + 1) + is_key.sum(1)
+    distinct = sizes[sizes > 0].unique()
+    work = len(needed) * int(needed.sum(1).max()) ** 2 * hidden_size
+    if not few_shapes and (len(distinct) == 1 or work >= _LEAST_WORK_PER_CALL * len(distinct)):
+        grids, runs = tuple(_equal_rows(is_query, is_key, sizes == distinct[:, None])), None
+        rows = torch.cat([grid.rows for grid in grids])
+    else:
+        (queries, _, query_run), (keys, flags, key_run) = (
+            _left_aligned(flags, few_shapes, device) for flags in (is_query, is_key)
+        )
+        grids, runs = (Grid(to_device(rows, device), queries, keys, flags),), (query_run, key_run)
+    index = torch.arange(needed.numel()).view_as(needed)
+    places = index[rows][is_query[rows]]
+    packing = Packing(torch.empty_like(needed, device=device), to_device(places, device), grids, runs)
+    if owners is None:
+        return packing
+    tokens = spread(torch.arange(len(places)), places, needed.numel()).view_as(needed).gather(0, owners)
+    return packing._replace(
+        keys=to_device(tokens[rows][is_key[rows]], device),
+        copies=(to_device(tokens[needed], device), to_device(index[needed], device)),
+    )
+
+
+def _equal_rows(is_query: torch.Tensor, is_key: torch.Tensor, groups: torch.Tensor) -> Iterator[Grid]:
+    for group in groups:
+        rows = group.nonzero()[:, 0]
+        queries, keys = (flags[rows].nonzero()[:, 1].view(len(rows), -1) for flags in (is_query, is_key))
+        yield Grid(rows, queries, keys)
+
+
+def _left_aligned(
+    flags: torch.Tensor, few_shapes: bool, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, Run]:
+    """Return each row's flagged columns, which slots hold one, and how the flat tokens get there."""
+    lengths = flags.sum(1, keepdim=True)
+    width = attention_width(int(lengths.max())) if few_shapes else int(lengths.max())
+    is_token = torch.arange(width) < lengths
     # A spare slot attends as its row's last token does: some kernels give NaN for one that sees nothing.
-    columns = columns.where(is_token, columns.gather(1, (lengths[:, None] - 1).clamp(min=0)))
-    grid = Grid(*(to_device(part, device) for part in (torch.arange(len(needed)), columns, is_token)))
-    return Packing(shape, to_device(places, device), (grid,), to_device(slots, device))
+    columns = (
+        (~flags).argsort(dim=1, stable=True).gather(1, torch.arange(width).minimum(lengths - 1).clamp(0))
+    )
+    starts = functional.pad(lengths[:, 0].cumsum(0), (1, 0)).int()
+    run = Run(to_device(is_token.flatten().nonzero()[:, 0], device), to_device(starts, device))
+    return to_device(columns, device), to_device(is_token, device), run

@@ -2,70 +2,117 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_trainkit._trainer.model import unwrapped
-from hf_trainkit._trainer.swapping import swapped
 
 Call = Callable[..., Any]
 # For each module, the attributes that stand in for its own during one forward pass.
 Swaps = dict[nn.Module, dict[str, Any]]
 
 _CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
+_RANDOM_RATES = ("drop", "jitter", "noise")
 
 
 class Parts:
     def __init__(self, model: Any) -> None:
         """`model` is a transformers model, without wrappers."""
         self.model = model
-        self.modules: list[nn.Module] = list(model.modules())
+        self.modules = modules_of(model)
         self.config = model.config.get_text_config()
         self.head: nn.Module | None = model.get_output_embeddings()
-        lists = [part for part in self.modules if isinstance(part, nn.ModuleList) and len(part)]
-        # The stack of blocks is the list with the most in it.
-        self._stack = max(lists, key=lambda part: len(list(part.modules())), default=nn.ModuleList())
-        self._entries = list(self._stack)
-        self.blocks = [unwrapped(block) for block in self._stack]
+        halves = (model.get_encoder(), model.get_decoder()) if model.config.is_encoder_decoder else (model,)
+        self.blocks = [unwrapped(block) for half in halves for block in _stack(half)]
         self.linears = [linear for block in self.blocks for linear in _linears(block)]
-        self.weights_per_block = sum(map(_size, self.linears)) // max(len(self.blocks), 1)
+        inside = [part for block in self.blocks for part in block.modules()]
+        self.is_causal = any(vars(part).get("is_causal") for part in inside)
+        self.sharing_keys = [part for part in inside if vars(part).get("num_key_value_groups", 1) > 1]
         self.takes_use_cache = "use_cache" in inspect.signature(type(model).forward).parameters
         self.hidden_size: int = getattr(self.config, "hidden_size", 0)
-
-    def are_current(self) -> bool:
-        return list(self._stack) == self._entries and self.model.get_output_embeddings() is self.head
-
-    def is_checkpointed(self) -> bool:
-        return any(
-            vars(part).get(name)
+        self._dropouts = [part for part in self.modules if isinstance(part, nn.modules.dropout._DropoutNd)]
+        self._adapter_of = {
+            dropout: part for part in self.modules if _is_adapter(part) for dropout in part.modules()
+        }
+        self._rates = [
+            (part, name)
             for part in self.modules
-            for name in ("gradient_checkpointing", "checkpoint_fn")
+            for name, value in vars(part).items()
+            if type(value) in (int, float) and any(word in name for word in _RANDOM_RATES)
+        ]
+
+    def has_dropout(self) -> bool:
+        """Ask before every pass: TRL switches adapters off for its reference, and rates may change."""
+        return any(part.training and getattr(part, name) for part, name in self._rates) or any(
+            part.training and part.p and not getattr(self._adapter_of.get(part), "disable_adapters", False)
+            for part in self._dropouts
         )
 
-    def tied_table(self) -> nn.Embedding | None:
-        """Return the input embeddings, if they are a plain table that shares the head's weight."""
-        table = self.model.get_input_embeddings()
-        is_tied = is_plain(table, nn.Embedding) and table.weight is getattr(self.head, "weight", None)
-        return table if is_tied and not (table.max_norm or table.scale_grad_by_freq) else None
+    def checkpointed(self) -> Iterator[tuple[nn.Module, str]]:
+        """Yield the modules that can checkpoint, each with the name of the function that does it."""
+        return ((part, name) for part in self.modules for name in _CHECKPOINTERS if vars(part).get(name))
+
+    def is_checkpointed(self) -> bool:
+        return any(vars(part).get("gradient_checkpointing", True) for part, _ in self.checkpointed())
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Several times faster than `model.modules()`, which matters at every step."""
+    found = [model]
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return found
 
 
 def is_plain(module: nn.Module | None, kind: type) -> bool:
-    """Return whether the module is nothing but this class, so that a kernel may do its work."""
-    return type(module) is kind and "forward" not in vars(module)
+    """Return whether calling the module runs this class's code alone, so that a kernel may do its work."""
+    return (
+        module is not None
+        and type(module) is kind
+        and "forward" not in vars(module)
+        and not has_hooks(module)
+    )
 
 
-def _size(linear: Any) -> int:
-    return linear.nf * linear.nx if isinstance(linear, Conv1D) else linear.in_features * linear.out_features
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def computing_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """Return what a product would make of the tensor, which under autocast is a 16-bit type."""
+    kind = tensor.device.type
+    is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_autocast and tensor.dtype != torch.float64 else tensor.dtype
+
+
+def _stack(model: nn.Module) -> nn.ModuleList:
+    """The stack of blocks is the list with the most in it."""
+    lists = [part for part in model.modules() if isinstance(part, nn.ModuleList)]
+    return max(lists, key=lambda part: len(list(part.modules())), default=nn.ModuleList())
+
+
+def _is_adapter(module: nn.Module) -> bool:
+    return "base_layer" in module._modules and hasattr(module, "in_features")
 
 
 def _linears(module: nn.Module) -> Iterator[nn.Module]:
-    """An adapter counts as one layer with the layer that it wraps."""
-    is_adapter = "base_layer" in module._modules and hasattr(module, "in_features")
-    if isinstance(module, nn.Linear | Conv1D) or is_adapter:
+    """An adapter counts as one layer with the layer that it wraps, and so does T5's feed-forward."""
+    if (
+        isinstance(module, nn.Linear | Conv1D)
+        or _is_adapter(module)
+        or type(module).__name__.endswith("T5LayerFF")
+    ):
         yield module
     else:
         for child in module.children():
@@ -74,21 +121,37 @@ def _linears(module: nn.Module) -> Iterator[nn.Module]:
 
 @contextmanager
 def standing_in(swaps: Swaps) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module, attributes in swaps.items():
-            stack.enter_context(swapped(module, **attributes))
+    """As `swapped`, for hundreds of modules at once."""
+    shadowed = [
+        (own, name, own[name]) for part in swaps for name in swaps[part] if name in (own := vars(part))
+    ]
+    for module, attributes in swaps.items():
+        vars(module).update(attributes)
+    try:
         yield
+    finally:
+        for module, attributes in swaps.items():
+            for name in attributes:
+                del vars(module)[name]
+        for own, name, value in shadowed:
+            own[name] = value
+
+
+def merged(*several: Swaps) -> Swaps:
+    result: Swaps = {}
+    for swaps in several:
+        for module, attributes in swaps.items():
+            result[module] = result[module] | attributes if module in result else attributes
+    return result
 
 
 def through_checkpoints(swaps: Swaps, parts: Parts) -> Swaps:
     """Add what brings the swaps back when checkpointing recomputes a block, in the backward pass."""
-    result = dict(swaps)
-    for module in parts.modules:
-        for name in _CHECKPOINTERS:
-            if checkpoint := vars(module).get(name):
-                inside = {part: swaps[part] for part in module.modules() if part in swaps}
-                result[module] = result.get(module, {}) | {name: partial(_checkpoint, checkpoint, inside)}
-    return result
+    added: Swaps = {}
+    for module, name in parts.checkpointed() if torch.is_grad_enabled() else ():
+        inside = {part: swaps[part] for part in modules_of(module) if part in swaps}
+        added[module] = {name: partial(_checkpoint, vars(module)[name], inside)}
+    return merged(swaps, added)
 
 
 def _checkpoint(checkpoint: Call, swaps: Swaps, function: Call, /, *args: Any, **kwargs: Any) -> Any:

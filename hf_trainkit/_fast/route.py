@@ -1,28 +1,23 @@
-"""One forward pass of the user's model, with the work that the loss does not need left out."""
+"""One forward pass of the user's model, with the work that its result does not need left out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn import functional
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
-from hf_trainkit._fast import cpu_kernels, cpu_layers
+from hf_trainkit._fast import heads
 from hf_trainkit._fast.blocks import flat_blocks, flat_linears, last_feed_forward
-from hf_trainkit._fast.head import FusedHead, SupervisedHead
-from hf_trainkit._fast.packing import Packing, bucket, plan_packing
-from hf_trainkit._fast.parts import Call, Parts, Swaps, is_plain, standing_in, through_checkpoints
-from hf_trainkit._fast.tokens import Padding, Task, Tokens, find_tokens
-from hf_trainkit._trainer.host_copies import on_host
+from hf_trainkit._fast.kernels import Kernels
+from hf_trainkit._fast.packing import plan_attention, plan_packing
+from hf_trainkit._fast.parts import Call, Parts, Swaps, is_plain, merged, standing_in, through_checkpoints
+from hf_trainkit._fast.positions import Objective, Padding, Positions, find_owners, find_positions
 
-# An estimate of the products that an accelerator gets through while packing launches one block's kernels.
-_LEAST_SAVING_PER_BLOCK = 6e9
 _LEAST_SKIPPED_SHARE = 0.05
+# Between its layers the linear route keeps both layouts, and so does attention over one grid.
+_LEAST_SKIPPED_SHARE_WITH_COPIES = 0.2
 
 
 class Body(Enum):
@@ -37,6 +32,16 @@ class Head(Enum):
     WHOLE = "whole"
 
 
+class Layout(NamedTuple):
+    """How the blocks run for one kind of padding."""
+
+    body: Body
+    # The model is told of no padding and of no heads that share keys, which leaves both to our attention.
+    is_bare: bool = False
+    shares: bool = False  # Rows that begin alike compute those tokens once.
+    reason: str = ""  # why it cannot skip more
+
+
 class Pass(NamedTuple):
     """A forward pass that is ready to run, with the positions that its blocks and its head compute."""
 
@@ -44,129 +49,129 @@ class Pass(NamedTuple):
     swaps: Swaps
     positions: int
     logits: int
+    padded_logits: int
     padding: Padding
+    finish: Call | None = None
 
     def run(self, forward: Call) -> Any:
         with standing_in(self.swaps):
-            return forward(**self.inputs)
+            output = forward(**self.inputs)
+        return self.finish(output) if self.finish else output
 
 
 @dataclass
 class Route:
-    """What the probe found to be exact for one model."""
+    """What the check found to be exact for one model and one way of calling it."""
 
     parts: Parts
-    task: Task
+    objective: Objective
     device: torch.device
     is_compiled: bool = False
     is_sharded: bool = False
-    bodies: dict[Padding, Body] = field(default_factory=dict)
+    is_16_bit: bool = False
+    layouts: dict[Padding, Layout] = field(default_factory=dict)
     head: Head = Head.WHOLE
-    linears: list[nn.Module] = field(default_factory=list)  # those that only ever get the batch's tokens
-    keeps_outputs: bool = False  # whether all that the model returns is as on the padded path
+    # The layers that only ever get the batch's tokens, and whether those are a decoder's.
+    linears: dict[nn.Module, bool] = field(default_factory=dict)
+    draws_in_training: bool = True  # random numbers, apart from its layers of dropout
 
-    def tokens(self, inputs: Mapping[str, Any]) -> Tokens:
-        ids, mask = inputs["input_ids"], inputs.get("attention_mask")
-        return find_tokens(
-            self.task,
-            on_host(ids) if self.task is Task.ROWS else torch.empty(0, dtype=torch.long),
-            torch.ones(ids.shape) if mask is None else on_host(mask),
-            None if self.task is Task.ROWS else on_host(inputs["labels"]),
-            getattr(self.parts.config, "pad_token_id", None),
-        )
+    def __post_init__(self) -> None:
+        self._kernels = Kernels(self.parts, not is_accelerator(self.device), self.is_sharded)
 
-    def plan(self, inputs: Mapping[str, Any]) -> Pass:
+    def positions(self, inputs: Mapping[str, Any]) -> Positions:
+        return find_positions(self.objective, inputs, getattr(self.parts.config, "pad_token_id", None))
+
+    def plan(self, inputs: Mapping[str, Any], positions: Positions) -> Pass:
         """A batch with nothing worth skipping goes to the model as it is."""
-        tokens = self.tokens(inputs)
-        body = self.bodies.get(tokens.padding, Body.WHOLE)
-        if inputs.get("attention_mask") is None or not self._is_worth(body, tokens):
-            body = Body.WHOLE
-        if not tokens.predicting.any() or (body is Body.WHOLE and self.head is Head.WHOLE):
-            return Pass(dict(inputs), {}, tokens.real.numel(), tokens.real.numel(), tokens.padding)
-        return self.prepare(inputs, tokens, body, self.head)
+        layout, head = self.layouts[positions.padding], self.head
+        if head is Head.FUSED and not is_plain(self.parts.head, nn.Linear):
+            head = Head.SUPERVISED
+        is_random = self.parts.has_dropout() or (self.parts.model.training and self.draws_in_training)
+        owners = find_owners(inputs, positions.needed) if layout.shares and not is_random else None
+        if inputs.get("attention_mask") is None or not self._is_worth(layout, positions, owners):
+            layout = Layout(Body.WHOLE)
+        if not positions.predicting.any() or (layout.body is Body.WHOLE and head is Head.WHOLE):
+            size, whole = padded_size(inputs, self.objective), positions.predicting.numel()
+            return Pass(dict(inputs), {}, size, whole, whole, positions.padding)
+        return self.prepare(inputs, positions, layout, head, owners)
 
     def prepare(
-        self, given: Mapping[str, Any], tokens: Tokens, body: Body, head: Head, probe_filler: float = 0.0
+        self,
+        given: Mapping[str, Any],
+        positions: Positions,
+        layout: Layout,
+        head: Head,
+        owners: torch.Tensor | None = None,
+        filler: float = 0.0,
     ) -> Pass:
-        inputs, parts, few_shapes = dict(given), self.parts, self.wants_few_shapes
-        swaps = self._kernels(body, head)
-        positions = logits = tokens.real.numel()
-        if body is not Body.WHOLE:
-            packing = self.packing(tokens.needed if body is Body.FLAT else tokens.real, probe_filler)
-            positions = len(packing.places)
-            if body is Body.LINEAR:
-                swaps |= flat_linears(self.linears, packing, swaps)
-            else:
-                inputs = self._for_flat_blocks(inputs, tokens)
-                swaps |= flat_blocks(parts.blocks, packing)
-                if self.task is Task.NEXT_TOKEN and not few_shapes:
-                    swaps |= last_feed_forward(parts.blocks, packing, tokens.predicting, swaps)
-        if head is not Head.WHOLE and parts.head is not None:
-            kind = FusedHead if head is Head.FUSED else SupervisedHead
-            stand_in = kind(parts.head, tokens, self.task, self.device, few_shapes)
-            swaps[parts.head] = {"forward": stand_in.forward}
-            if isinstance(stand_in, FusedHead):
-                stand_in.is_probe = bool(probe_filler)
-                swaps[parts.model] = {"_loss_function": stand_in.loss}
-            inputs["labels"], logits = stand_in.labels, stand_in.count
+        """Only the check gives a `filler`."""
+        parts, body = self.parts, layout.body
+        # TRL hands a reward's margin to the model, which passes it down to its blocks unread.
+        inputs = {name: value for name, value in given.items() if name != "margin"}
+        # A compiler finds its own kernels.
+        swaps = {} if self.is_compiled else self._kernels.swaps(body is Body.LINEAR, head is Head.FUSED)
+        computed = padded_size(inputs, self.objective)
+        if body is Body.LINEAR:
+            sides = [
+                plan_packing(kept, self.device)._replace(filler=filler) for kept in self._sides(positions)
+            ]
+            computed = sum(len(side.places) for side in sides)
+            packings = {linear: sides[is_decoders] for linear, is_decoders in self.linears.items()}
+            swaps = merged(swaps, flat_linears(packings, swaps))
+        elif body is Body.FLAT:
+            packing = plan_attention(
+                positions.needed, owners, parts.hidden_size, self.device, self.wants_few_shapes
+            )._replace(filler=filler)
+            computed, inputs = len(packing.places), self.without_cache(inputs)
+            swaps = merged(swaps, flat_blocks(parts.blocks, packing, parts.is_causal))
+            if layout.is_bare:
+                inputs["attention_mask"] = torch.ones_like(inputs["attention_mask"])
+                swaps = merged(swaps, {part: {"num_key_value_groups": 1} for part in parts.sharing_keys})
+            if self.objective.is_shifted and not self.wants_few_shapes:
+                swaps = merged(swaps, last_feed_forward(parts.blocks, packing, positions.predicting, swaps))
+        logits, finish = positions.predicting.numel(), None
+        if head is not Head.WHOLE:
+            stand_in = self._head(head)(parts, positions, self.objective, self.device, is_check=bool(filler))
+            swaps, inputs = merged(swaps, stand_in.swaps()), stand_in.inputs(inputs)
+            logits, finish = stand_in.count, stand_in.finish
         swaps = swaps if self.is_compiled else through_checkpoints(swaps, parts)
-        return Pass(inputs, swaps, positions, logits, tokens.padding)
-
-    def packing(self, kept: torch.Tensor, probe_filler: float) -> Packing:
-        # A bucket would hold all of a probe's few tokens, so that it skipped nothing.
-        round_up = (lambda count: count + 1) if probe_filler else bucket
-        packing = plan_packing(
-            kept, self.parts.hidden_size, self.device, round_up if self.wants_few_shapes else None
-        )
-        return packing._replace(filler=probe_filler)
+        return Pass(inputs, swaps, computed, logits, positions.predicting.numel(), positions.padding, finish)
 
     @property
     def wants_few_shapes(self) -> bool:
         """An accelerator plans attention anew for each shape, and a compiler may compile anew."""
         return self.is_compiled or is_accelerator(self.device)
 
-    def _for_flat_blocks(self, inputs: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
-        if self.task is Task.NEXT_TOKEN and tokens.padding is Padding.RIGHT:
-            # No token sees the padding after it. Without any, the model leaves attention its fastest kernel.
-            inputs = inputs | {"attention_mask": torch.ones_like(inputs["attention_mask"])}
-        return self.without_cache(inputs)
-
     def without_cache(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs | {"use_cache": False} if self.parts.takes_use_cache else inputs
 
-    def _is_worth(self, body: Body, tokens: Tokens) -> bool:
-        skipped = int((~(tokens.needed if body is Body.FLAT else tokens.real)).sum())
-        if is_accelerator(self.device):
-            return skipped * self.parts.weights_per_block >= _LEAST_SAVING_PER_BLOCK
-        # Causal attention is faster on the flat route even where nothing is skipped.
-        is_causal = body is Body.FLAT and self.task is Task.NEXT_TOKEN
-        return is_causal or skipped >= _LEAST_SKIPPED_SHARE * tokens.real.numel()
+    def _head(self, head: Head) -> type[heads.SupervisedHead]:
+        if self.objective is Objective.TOKEN_SCORES:
+            return heads.ScoringHead
+        return heads.FusedHead if head is Head.FUSED else heads.SupervisedHead
 
-    def _kernels(self, body: Body, head: Head) -> Swaps:
-        """Return faster ways to compute what some stock modules do. A compiler finds its own."""
-        if self.is_compiled:
-            return {}
-        forwards: dict[nn.Module, Call] = {}
-        on_cpu = not is_accelerator(self.device)
-        has_own_weights = on_cpu and not self.is_sharded
-        multiplies = has_own_weights and cpu_kernels.prefers_onednn()
-        for module in self.parts.modules:
-            if is_plain(module, NewGELUActivation):  # the same function, in one kernel instead of eight
-                forwards[module] = partial(functional.gelu, approximate="tanh")
-            elif on_cpu and is_plain(module, nn.Dropout):
-                forwards[module] = partial(cpu_kernels.dropout_layer, module)
-            elif has_own_weights and cpu_layers.is_rms_norm(module):
-                forwards[module] = partial(cpu_layers.rms_norm, module)
-            elif has_own_weights and body is not Body.LINEAR and cpu_layers.is_gated_mlp(module):
-                forwards[module] = partial(cpu_layers.gated_mlp, module)
-            elif multiplies and (is_plain(module, nn.Linear) or is_plain(module, Conv1D)):
-                forwards[module] = partial(cpu_kernels.linear_layer, module)
-        if on_cpu and head is Head.FUSED and (table := self.parts.tied_table()):
-            # A sparse gradient is added into the head's dense one, sparing a second table of zeros.
-            forwards[table] = partial(
-                functional.embedding, weight=table.weight, padding_idx=table.padding_idx, sparse=True
-            )
-        return {module: {"forward": forward} for module, forward in forwards.items()}
+    def _sides(self, positions: Positions) -> list[torch.Tensor]:
+        """Return what the linear route keeps of the inputs, and of a decoder's if there is one."""
+        return [positions.real, positions.needed] if self.objective is Objective.DECODER else [positions.real]
+
+    def _is_worth(self, layout: Layout, positions: Positions, owners: torch.Tensor | None) -> bool:
+        needed = positions.needed
+        if owners is not None:
+            needed = needed & (owners == torch.arange(len(needed))[:, None])
+        kept = [needed] if layout.body is Body.FLAT else self._sides(positions)
+        skipped = 1 - sum(int(flags.sum()) for flags in kept) / sum(flags.numel() for flags in kept)
+        if layout.body is Body.LINEAR or (self.wants_few_shapes and not self._has_flash_attention(layout)):
+            return skipped >= _LEAST_SKIPPED_SHARE_WITH_COPIES
+        # A language model is faster on the flat route even where nothing is skipped.
+        return self.objective.is_shifted or skipped >= _LEAST_SKIPPED_SHARE
+
+    def _has_flash_attention(self, layout: Layout) -> bool:
+        return layout.is_bare and self.is_16_bit and self.device.type == "cuda" and not self.is_compiled
+
+
+def padded_size(inputs: Mapping[str, Any], objective: Objective | None) -> int:
+    names = ("input_ids", "labels") if objective is Objective.DECODER else ("input_ids",)
+    return sum(part.numel() for name in names if isinstance(part := inputs.get(name), torch.Tensor))
 
 
 def is_accelerator(device: torch.device) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-_LIBRARIES = frozenset({"accelerate", "bitsandbytes", "hf_trainkit", "peft", "torch", "transformers", "trl"})
+_LIBRARIES = frozenset(
+    ("accelerate", "bitsandbytes", "hf_trainkit", "kernels", "peft", "torch", "transformers", "trl", "wandb")
+)
 # Their decorators only pass a call on.
 _PLUMBING = frozenset({"contextlib", "functools"})
 
@@ -56,10 +58,24 @@ def _package(module: str | None) -> str:
 
 def unknown_hook(model: nn.Module) -> str | None:
     """Return where a hook that no library made runs with the model, as in "a hook on Linear"."""
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if unknown_global_hook():
         return "a hook on every module"
-    for part in model.modules():
-        kinds = (part._forward_pre_hooks, part._forward_hooks, part._backward_pre_hooks, part._backward_hooks)
-        if any(hooks and not all(map(is_known, hooks.values())) for hooks in kinds):
-            return f"a hook on {type(part).__name__}"
-    return None
+    hooked = (part for part in model.modules() if not all(map(is_known, hooks_of(part))))
+    return next((f"a hook on {type(part).__name__}" for part in hooked), None)
+
+
+def unknown_global_hook() -> bool:
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return not all(
+        is_known(hook) for kind in kinds for hook in getattr(torch_module, f"_global_{kind}_hooks").values()
+    )
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    kinds = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return [hook for hooks in kinds for hook in hooks.values()]

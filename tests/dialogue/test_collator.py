@@ -1,13 +1,24 @@
 import copy
+import gc
 import pickle
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import GPT2LMHeadModel, default_data_collator
+from transformers import GPT2LMHeadModel, Trainer, default_data_collator
 
 from hf_trainkit import DialogueCollator, PaddingFreeCallback
-from tests.support.architectures import PAD, outcome, skipped, tiny, trainer_for, uneven_rows, with_lora
+from tests.support.architectures import (
+    PAD,
+    collate,
+    outcome,
+    skipped,
+    tiny,
+    trainer_for,
+    uneven_rows,
+    with_lora,
+)
 
 TOKENIZER = SimpleNamespace(pad_token_id=PAD, save_pretrained=str)
 
@@ -38,7 +49,7 @@ def test_with_the_model_it_trains_padding_free_from_the_first_step(tmp_path, bui
     assert [padding_free_callbacks(trainer) for trainer in (plain, fast)] == [0, 1]
 
 
-def test_only_a_trainer_that_may_have_the_collator_gets_the_callback(tmp_path):
+def test_only_a_trainer_of_that_model_and_those_batches_gets_the_callback(tmp_path):
     def callbacks_with(collator):
         trainer = dialogue_trainer(tmp_path, model, collator, max_steps=1, per_device_train_batch_size=1)
         trainer.train()
@@ -47,7 +58,41 @@ def test_only_a_trainer_that_may_have_the_collator_gets_the_callback(tmp_path):
     model = tiny("gpt2")
     fast = DialogueCollator(TOKENIZER, model)
     assert callbacks_with(lambda rows: fast(rows)) == 1
+    assert callbacks_with(lambda rows: {**fast(rows)}) == 1
     assert callbacks_with(DialogueCollator(TOKENIZER)) == callbacks_with(default_data_collator) == 0
+    assert callbacks_with(lambda rows: collate(rows)) == 0
+    model = tiny("gpt2")
+    assert callbacks_with(fast) == 0
+
+
+def test_the_model_is_left_as_it_was_and_free_to_be_deleted():
+    model = tiny("gpt2")
+    before, reference = set(vars(model)), weakref.ref(model)
+    collator = DialogueCollator(TOKENIZER, model)
+    assert set(vars(model)) == before
+    gc.disable()
+    try:
+        del model
+        assert reference() is None
+    finally:
+        gc.enable()
+    assert len(collator(uneven_rows("causal", 2))["input_ids"]) == 2
+
+
+def test_a_program_may_still_take_out_the_key_loss_only(tmp_path):
+    class ReadsLogits(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            assert inputs.pop("loss_only").tolist() == [True] * len(inputs["input_ids"])
+            return model(**inputs).logits.square().mean()
+
+    model = tiny("gpt2")
+    collator = DialogueCollator(TOKENIZER, model)
+    batch = collator(uneven_rows("causal", 2))
+    del batch["loss_only"]
+    assert model(**batch).logits.shape[:2] == batch["input_ids"].shape
+    assert dialogue_trainer(tmp_path, model, collator, cls=ReadsLogits).train().global_step == 2
+    with pytest.raises(KeyError):
+        batch.pop("another")
 
 
 def test_the_model_still_gives_logits_and_copies_pickles_and_saves(tmp_path):

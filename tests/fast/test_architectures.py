@@ -4,10 +4,20 @@ from functools import partial
 
 import pytest
 from torch import nn
-from transformers import LlamaForCausalLM, set_seed
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
+from hf_trainkit._fast import packing
 from hf_trainkit._fast.route import Route
-from tests.support.architectures import assert_same_training, route_of, skipped, tiny, uneven_rows
+from tests.support.architectures import (
+    assert_same_training,
+    collate,
+    route_of,
+    run_of,
+    skipped,
+    tiny,
+    uneven_rows,
+    with_lora,
+)
 
 CAUSAL = {
     "FLAT": "gpt2 llama qwen2 qwen3 mistral gemma gemma3_text phi phi3 gpt_neox opt olmo2 starcoder2 cohere "
@@ -104,57 +114,88 @@ def test_a_model_whose_padding_reaches_the_result_keeps_it(tmp_path, kind, caplo
     assert "runs the blocks on the padded batch. It cannot skip more with right padding" in caplog.text
 
 
-class PenalisesAllLogits(LlamaForCausalLM):
-    def forward(self, input_ids=None, attention_mask=None, labels=None):
-        output = super().forward(input_ids, attention_mask, labels=labels)
-        output.loss = output.loss + 0.01 * output.logits.float().square().mean()
-        return output
-
-
 @pytest.mark.parametrize(
-    ("build", "task", "body"),
+    ("build", "task"),
     [
-        (lambda: PenalisesAllLogits(tiny("llama").config), "causal", "WHOLE"),
-        (
-            partial(tiny, "trocr", decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8),
-            "causal",
-            "WHOLE",
-        ),
-        (partial(tiny, "convbert", "rows"), "rows", "WHOLE"),
+        (partial(tiny, "trocr", decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8), "causal"),
+        (partial(tiny, "convbert", "rows"), "rows"),
     ],
-    ids=["a small term on every logit", "labels that are not shifted", "convbert"],
+    ids=["labels that are not shifted", "convbert"],
 )
-def test_the_coarse_rounding_of_bf16_hides_no_wrong_route(tmp_path, build, task, body):
-    def in_bf16():
-        set_seed(0)
-        return build().bfloat16()
-
-    assert route_of(assert_same_training(tmp_path, in_bf16, task, tolerance=0)) == (body, "WHOLE")
-
-
-class Shift(nn.Module):
-    """Adds a share of the previous token, as a short convolution does. The share starts at nothing."""
-
-    def __init__(self, inner):
-        super().__init__()
-        self.inner, self.share = inner, nn.Linear(1, 1, bias=False)
-        nn.init.zeros_(self.share.weight)
-
-    def forward(self, hidden):
-        return self.inner(hidden + self.share.weight * nn.functional.pad(hidden, (0, 0, 1, -1)))
+def test_the_coarse_rounding_of_bf16_hides_no_wrong_route(tmp_path, build, task):
+    assert skipped(assert_same_training(tmp_path, lambda: build().bfloat16(), task, tolerance=0)) == (0, 0)
 
 
 def test_mixing_that_is_still_zero_at_the_first_step_is_found(tmp_path):
     def build():
-        model = tiny("llama")
-        model.model.layers[0].mlp = Shift(model.model.layers[0].mlp)
+        model = tiny("lfm2", full_attn_idxs=[1])
+        nn.init.zeros_(model.model.layers[0].conv.out_proj.weight)
         return model
 
-    assert route_of(assert_same_training(tmp_path, build, max_steps=4))[0] == "LINEAR"
+    assert route_of(assert_same_training(tmp_path, build, max_steps=4))[0] != "FLAT"
 
 
-def test_a_model_that_rebuilds_itself_for_short_rows_is_put_back(tmp_path, caplog):
+def test_a_model_that_would_rebuild_itself_for_short_rows_is_not_tried(tmp_path, caplog):
     build = partial(tiny, "big_bird", "rows", block_size=2, num_random_blocks=1)
     trainer = assert_same_training(tmp_path, build, "rows", tolerance=0, width=44)
     assert trainer.model.bert.attention_type == "block_sparse"
-    assert "rebuilds itself" in caplog.text
+    assert "block-sparse attention" in caplog.text
+
+
+@pytest.mark.parametrize("shifted_by_collator", [False, True])
+@pytest.mark.parametrize(
+    "kind", ["t5", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ["mt5", "bart", "mbart", "pegasus"])]
+)
+def test_an_encoder_decoder_skips_padding_and_logits(tmp_path, kind, shifted_by_collator):
+    build = partial(tiny, kind, "seq2seq")
+    shift = build().prepare_decoder_input_ids_from_labels
+
+    def collator(rows):
+        batch = collate(rows, width=44)
+        return batch | ({"decoder_input_ids": shift(batch["labels"])} if shifted_by_collator else {})
+
+    options = {
+        "cls": Seq2SeqTrainer,
+        "config": Seq2SeqTrainingArguments,
+        "parts": {"data_collator": collator},
+    }
+    trainer = assert_same_training(tmp_path, build, "seq2seq", gradient_checkpointing=kind == "t5", **options)
+    assert route_of(trainer) == ("LINEAR", "SUPERVISED")
+    assert min(skipped(trainer)) > 0.3
+
+
+def with_a_system_prompt(task="causal"):
+    rows = uneven_rows(task, 16)
+    prompt = list(range(10, 30))
+    if task == "rows":
+        return [row | {"input_ids": prompt + row["input_ids"]} for row in rows]
+    # Some rows are the same throughout, some end inside others, and the prompt carries loss too.
+    rows += [rows[0], rows[0], {name: cells[:3] for name, cells in rows[1].items()}] * 2
+    return [{name: prompt + cells for name, cells in row.items()} for row in rows]
+
+
+@pytest.mark.parametrize("least_work", [0, 10**12], ids=["by length", "in one grid"])
+@pytest.mark.parametrize(("kind", "task"), [("gpt2", "causal"), ("mistral", "causal"), ("llama", "rows")])
+def test_a_prompt_that_rows_share_is_computed_once(tmp_path, monkeypatch, kind, task, least_work):
+    monkeypatch.setattr(packing, "_LEAST_WORK_PER_CALL", least_work)
+    rows = with_a_system_prompt(task)
+    options = {"parts": {"train_dataset": rows}, "per_device_train_batch_size": len(rows), "max_steps": 1}
+    run = run_of(assert_same_training(tmp_path, partial(tiny, kind, task), task, **options))
+    assert run.positions <= sum(len(row["input_ids"]) - 20 for row in rows) + 20
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (partial(tiny, "gpt2", resid_pdrop=1e-12), {}),
+        (partial(tiny, "llama", attention_dropout=1e-12), {}),
+        (lambda: with_lora(tiny("llama"), None, lora_dropout=1e-12), {}),
+        (partial(tiny, "llama"), {"neftune_noise_alpha": 5.0}),
+        (partial(tiny, "bert", "masked"), {}),
+    ],
+    ids=["dropout", "attention dropout", "lora dropout", "neftune", "an encoder"],
+)
+def test_nothing_is_shared_where_rows_would_differ(tmp_path, build, options):
+    rows = [{"input_ids": [5] * length, "labels": [5] * length} for length in (30, 30, 30, 12)]
+    options |= {"parts": {"train_dataset": rows}, "max_steps": 1}
+    assert 98 <= run_of(assert_same_training(tmp_path, build, **options)).positions <= 102

@@ -13,7 +13,7 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers import Trainer, TrainerCallback
 
 from hf_trainkit import PaddingFreeCallback, ThroughputCallback, TrainingHealthCallback
-from hf_trainkit._fast import attention, packing
+from hf_trainkit._fast import attention, kernels, packing
 from tests.support.architectures import (
     assert_same_training,
     collate,
@@ -81,11 +81,14 @@ def twins(request, tmp_path_factory):
         st.lists(st.tuples(st.booleans(), st.booleans()), min_size=20, max_size=20), min_size=1, max_size=4
     ),
     st.sampled_from([0, 10**12]),
+    st.integers(0, 20),
 )
-def test_any_mask_and_any_labels_give_the_padded_loss_and_gradients(twins, flags, least_work):
+def test_any_mask_and_any_labels_give_the_padded_loss_and_gradients(twins, flags, least_work, shared):
     mask, supervised = torch.tensor(flags).unbind(-1)
     supervised[0, 5] = True
     ids = torch.arange(mask.numel()).view(mask.shape) + 3
+    for part in (ids, mask):
+        part[1:3, :shared] = part[0, :shared]
     batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(supervised, -100)}
 
     def step(trainer):
@@ -99,11 +102,11 @@ def test_any_mask_and_any_labels_give_the_padded_loss_and_gradients(twins, flags
 
 
 def test_it_says_its_route_once_and_what_it_skipped(tmp_path, caplog):
-    rows = [{"input_ids": [5] * 9, "labels": [-100] * 5 + [5] * 4}] * 8
+    rows = [{"input_ids": [token] * 9, "labels": [-100] * 5 + [5] * 4} for token in range(5, 13)]
     trainer_for(tmp_path, llama(), fast=True, width=16, parts={"train_dataset": rows}).train()
     assert messages(caplog) == [
         "PaddingFreeCallback runs the blocks on the real tokens alone, and computes logits only for "
-        "supervised tokens. A probe gave the padded path's result.",
+        "supervised tokens.",
         "PaddingFreeCallback skipped 50% of the 128 positions in its batches, and 75% of the logits.",
     ]
 
@@ -136,18 +139,20 @@ def test_other_calls_of_the_model_are_as_before_and_it_is_left_as_it_was(tmp_pat
 
 
 class EditsTheMask(Trainer):
-    def compute_loss(self, model, inputs, *args, **kwargs):
+    def training_step(self, model, inputs, *args, **kwargs):
         inputs["attention_mask"][:, 0] = 0
-        return super().compute_loss(model, inputs, *args, **kwargs)
+        return super().training_step(model, inputs, *args, **kwargs)
 
 
-def test_a_wrapper_around_trainers_loss_stays_fast_and_its_edits_count(tmp_path):
+def test_a_wrapper_around_the_step_stays_fast_and_its_edits_count(tmp_path):
     assert min(skipped(assert_same_training(tmp_path, llama, cls=EditsTheMask))) > 0.1
-    trainer = trainer_for(tmp_path, llama(), fast=True)
-    inner = trainer.compute_loss
-    trainer.compute_loss = lambda *args, **kwargs: inner(*args, **kwargs)
-    trainer.train()
-    assert min(skipped(trainer)) > 0.1
+
+
+@pytest.mark.swallows
+def test_an_error_while_the_route_is_chosen_means_stepping_aside(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "_kernel_for", lambda *_: 1 / 0)
+    assert skipped(assert_same_training(tmp_path, llama, tolerance=0)) == (0, 0)
+    assert "choosing a route raised ZeroDivisionError" in caplog.text
 
 
 class ReadsLogits(Trainer):
@@ -186,9 +191,9 @@ SQUARES = {"compute_loss_func": lambda outputs, labels, **_: outputs.logits.squa
     ("build", "options", "reason"),
     [
         (llama, {"label_smoothing_factor": 0.1}, "label smoothing reads the logits"),
-        (llama, {"cls": ReadsLogits}, "ReadsLogits's own code calls the model"),
-        (llama, {"cls": AsksForLogits}, "compute_loss hands on the logits"),
-        (llama, {"parts": SQUARES}, "compute_loss_func reads the logits"),
+        (llama, {"cls": ReadsLogits}, "ReadsLogits's own compute_loss may read"),
+        (llama, {"cls": AsksForLogits}, "AsksForLogits's own compute_loss may read"),
+        (llama, {"parts": SQUARES}, "compute_loss_func may read"),
         (llama, {"parts": {"data_collator": with_positions_to_keep}}, "batches hold logits_to_keep"),
         (partial(llama, output_hidden_states=True), {}, "the model is set to return hidden states"),
         (hooked, {}, "a hook on LlamaMLP"),
@@ -216,9 +221,10 @@ def test_compute_metrics_and_predict_get_the_padded_logits(tmp_path):
     assert predictions(True) == predictions(False)
 
 
+@pytest.mark.swallows
 def test_a_route_that_fails_later_costs_the_speed_and_not_the_run(tmp_path, monkeypatch, caplog):
     def attend(query, *args, _attend=attention._attend, **kwargs):
-        if query.shape[2] > 39:
+        if query.shape[2] > 50:
             raise IndexError("too long")
         return _attend(query, *args, **kwargs)
 
@@ -274,19 +280,21 @@ def test_throughput_has_other_remedies_where_it_would_step_aside(tmp_path, caplo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "task"), [("llama", "causal"), ("bert", "rows")])
-def test_a_compiled_model_skips_padding_in_few_graphs(tmp_path, kind, task):
+def test_a_compiled_model_skips_padding_in_few_graphs_at_any_width(tmp_path, kind, task):
     torch._dynamo.reset()
-    counters = torch._dynamo.utils.counters
+    counters, widths = torch._dynamo.utils.counters, iter(range(50, 64))
+    plain = trainer_for(tmp_path, tiny(kind, task), task, fast=False, max_steps=10)
+    plain.train()
+    parts = {"data_collator": lambda rows: collate(rows, width=next(widths))}
+    options = {"torch_compile_backend": "eager", "max_steps": 10, "parts": parts}
+    trainer = trainer_for(tmp_path, tiny(kind, task), task, fast=True, **options)
     counters.clear()
-    options = {"width": 60, "max_steps": 8, "per_device_train_batch_size": 8}
-    plain = outcome(trainer_for(tmp_path, tiny(kind, task), task, fast=False, **options))
-    trainer = trainer_for(
-        tmp_path, tiny(kind, task), task, fast=True, torch_compile_backend="aot_eager", **options
-    )
-    torch.testing.assert_close(outcome(trainer), plain, atol=2e-5, rtol=2e-4)
+    trainer.train()
+    torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), atol=2e-5, rtol=2e-4)
     assert route_of(trainer)[0] == "FLAT"
     assert skipped(trainer)[0] > 0.3
-    assert 1 <= counters["stats"]["unique_graphs"] <= 6
+    # One for the first shapes, one for any shapes, and one when the width of attention first changes.
+    assert 1 <= counters["stats"]["unique_graphs"] <= 3
 
 
 @pytest.mark.slow

@@ -1,10 +1,13 @@
+import re
+import sys
 from functools import partial
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 
-from hf_trainkit._fast import cpu_kernels, cpu_layers, packing
+from hf_trainkit._fast import cpu_kernels, kernels, packing
 from tests.support.architectures import (
     assert_same_training,
     collate,
@@ -62,7 +65,7 @@ def test_attention_with_dropout_treats_a_mask_as_torch_does(is_bias):
     mask[0, 0, 2] = False
     mask = torch.randn(mask.shape).where(mask, -torch.inf) if is_bias else mask
     expected = functional.scaled_dot_product_attention(*parts, mask, scale=0.3)
-    torch.testing.assert_close(cpu_kernels.attention_with_dropout(*parts, mask, 1e-12, 0.3), expected)
+    torch.testing.assert_close(cpu_kernels.attention_with_dropout(*parts, mask, 1e-12, False, 0.3), expected)
 
 
 def test_checkpointing_recomputes_the_same_dropout(tmp_path):
@@ -74,11 +77,13 @@ def test_checkpointing_recomputes_the_same_dropout(tmp_path):
     torch.testing.assert_close(weights(gradient_checkpointing=True), weights())
 
 
-def test_llamas_layers_are_known_by_their_code_and_keep_less(tmp_path):
+def test_llamas_layers_keep_less(tmp_path):
     def kept_bytes(fast):
         trainer, sizes = trainer_for(tmp_path, tiny("qwen2", intermediate_size=96), fast=fast), {}
         trainer.train()
-        batch = collate([{"input_ids": list(range(3, 63)), "labels": list(range(3, 63))}] * 8)
+        batch = collate(
+            [dict.fromkeys(("input_ids", "labels"), [*range(at, at + 60)]) for at in range(3, 11)]
+        )
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -89,5 +94,16 @@ def test_llamas_layers_are_known_by_their_code_and_keep_less(tmp_path):
         return sum(sizes.values())
 
     assert kept_bytes(True) < 0.8 * kept_bytes(False)
-    assert not any(map(cpu_layers.is_rms_norm, tiny("gemma").modules()))  # which adds one to its weight
-    assert not any(map(cpu_layers.is_gated_mlp, tiny("gemma").modules()))  # which has another activation
+
+
+@pytest.mark.parametrize("name", sorted(kernels._NORMS | kernels._FEED_FORWARDS))
+def test_each_listed_layer_computes_what_its_kernel_does(name):
+    family = re.sub("RMSNorm|LayerNorm|MLP", "", name)
+    kind = getattr(sys.modules[getattr(transformers, f"{family}Model").__module__], name)
+    config = getattr(transformers, f"{family}Config")(hidden_size=64, intermediate_size=12)
+    torch.manual_seed(0)
+    layer, hidden = kind(config if name.endswith("MLP") else 64), 30 * torch.randn(2, 5, 64)
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight)
+    found, expected = kernels._kernel_for(kind, True, False)(layer, hidden), layer(hidden)
+    assert (found - expected).norm() < 1e-5 * expected.norm()

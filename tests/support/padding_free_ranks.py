@@ -40,7 +40,9 @@ def compare(folder, parallelism):
         assert trainer.is_fsdp_enabled == (parallelism != "ddp")
         assert route_of(trainer)[0] == body
         assert skipped(trainer)[0] > 0.1
-    assert route_of(same(lambda: hook_on_rank_0(tiny("llama")))) is None
+    # Sharded weights need every rank in the check. Otherwise each goes its own way.
+    is_padded = route_of(same(lambda: hook_on_rank_0(tiny("llama")))) is None
+    assert is_padded == (parallelism != "ddp" or dist.get_rank() == 0)
     if parallelism != "fsdp1":  # whose wrappers hide the blocks from this callback
         assert route_of(same(partial(tiny, "llama"), parts={"callbacks": [HooksLater()]}))[0] == "FLAT"
     print(f"{parallelism} is as on the padded path")

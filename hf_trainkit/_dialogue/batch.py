@@ -1,0 +1,63 @@
+"""The batch of `DialogueCollator(tokenizer, model)`, which brings its Trainer a `PaddingFreeCallback`."""
+
+from typing import Any, ClassVar
+from weakref import WeakSet
+
+import torch
+
+from hf_trainkit._fast.callback import PaddingFreeCallback
+from hf_trainkit._trainer.events import callbacks_of
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.model import inner_model, without_wrappers
+from hf_trainkit._trainer.ranks import is_distributed
+from hf_trainkit._trainer.subscriber import running_trainers
+
+_LOSS_ONLY = "loss_only"
+
+
+class DialogueBatch(dict[str, torch.Tensor]):
+    """No Trainer ever calls a collator back, and it may run in a worker. But on its way to the device, a
+    batch is built anew from its own class, in the Trainer's process and on every rank.
+
+    Programs for 0.1.0 take the key `loss_only` out of a batch. They still can, though no model gets it.
+    """
+
+    _models: ClassVar[WeakSet[torch.nn.Module]] = WeakSet()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._join_trainer()
+
+    @classmethod
+    def speed_up(cls, model: torch.nn.Module) -> None:
+        cls._models.add(without_wrappers(model))
+
+    @classmethod
+    def collated(cls, tensors: dict[str, torch.Tensor]) -> "DialogueBatch":
+        batch = cls.__new__(cls)
+        batch.update(tensors)
+        # A function of the user's may turn this into a plain dict. But one rank may be collating for all.
+        if not is_distributed():
+            batch._join_trainer()
+        return batch
+
+    def __missing__(self, key: str) -> torch.Tensor:
+        if key != _LOSS_ONLY:
+            raise KeyError(key)
+        return torch.ones(len(next(iter(self.values()), ())), dtype=torch.bool)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return self[key] if key == _LOSS_ONLY and key not in self else super().pop(key, *default)
+
+    def _join_trainer(self) -> None:
+        trainer = next(running_trainers(), None)
+        callbacks = callbacks_of(trainer) if trainer else []
+        if not trainer or not callbacks or any(isinstance(each, PaddingFreeCallback) for each in callbacks):
+            return
+        if inner_model(trainer) in self._models:
+            # A new list, since the handler may be looping over the old one.
+            trainer.callback_handler.callbacks = [*callbacks, PaddingFreeCallback()]
+            Hooks.of(trainer).attach()
