@@ -1,10 +1,11 @@
 """Check and time PaddingFreeCallback on one GPU, in bf16, with no downloads.
 
-    CUDA_VISIBLE_DEVICES=0 python benchmarks/gpu.py
+    CUDA_VISIBLE_DEVICES=0 python benchmarks/gpu.py [WORKLOAD ...]
 
-It runs the GPU's tests of exactness, prints a table for each workload, and ends with a profile. The models
-have their real sizes and random weights, and the rows are random tokens with lengths like the real data's.
-Workloads that would start after seven minutes are left out. `--rehearse` runs tiny models on a CPU instead.
+It prints a table for each workload. With none named, it first runs the GPU's tests of exactness, and leaves
+out what would start too late to end within eight minutes. The models have their real sizes and random
+weights, and the rows are random tokens with lengths like the real data's. `--rehearse` runs tiny models on
+a CPU instead.
 """
 
 import os
@@ -18,59 +19,103 @@ import random
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import contest
+import datasets
 import torch
 import transformers
-from datasets import Dataset
-from tokenizers import Tokenizer, models
+from contest import FLATTENED, GROUPED, OURS, PACKED, RANDOM
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.benchmark import Timer
 
-DEADLINE_SECONDS, BATCH = 400, 32
+DEADLINE_SECONDS, ROWS, WORDS = 360, 1600, 1000
+# The callback times its first 28 batches both ways, and the steps after those count.
+STEPS, WARM_UP, WARM_UP_OF_OURS = 12, 12, 36
 DISTILGPT2 = {"model_type": "gpt2", "num_hidden_layers": 6, "vocab_size": 50261}
-SMOLLM2 = {
-    "model_type": "llama",
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "vocab_size": 49152,
-    "tie_word_embeddings": True,
-}
+_SMOLLM2 = {"model_type": "llama", "vocab_size": 49152, "tie_word_embeddings": True}
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SMOLLM2_135M = _SMOLLM2 | dict(zip(_SIZES, (576, 1536, 30, 9, 3), strict=True))
+SMOLLM2_1_7B = _SMOLLM2 | dict(zip(_SIZES, (2048, 8192, 24, 32, 32), strict=True))
 BERT_BASE = {"model_type": "bert"}
-TINY = {"num_hidden_layers": 1, "hidden_size": 72, "vocab_size": 1000}
+TINY = {"num_hidden_layers": 2, "hidden_size": 72, "num_attention_heads": 3, "vocab_size": WORDS}
 # The median length, the spread of its logarithm, and the longest.
-DIALOGUES, SST2, MRPC = (250, 0.4, 512), (11, 0.65, 66), (52, 0.22, 103)
-WORKLOADS = [
-    ("distilgpt2 on dialogues", DISTILGPT2, DIALOGUES, contest.ON_DIALOGUES),
-    ("SmolLM2-135M on dialogues", SMOLLM2, DIALOGUES, contest.ON_DIALOGUES),
-    ("BERT-base on SST-2", BERT_BASE, SST2, contest.ON_SENTENCES),
-    ("BERT-base on SST-2", BERT_BASE, SST2, contest.PADDED_TO_128),
-    ("BERT-base on MRPC", BERT_BASE, MRPC, contest.ON_SENTENCES),
-    ("BERT-base on MRPC", BERT_BASE, MRPC, contest.PADDED_TO_128),
-]
+DIALOGUES, HISTORIES, REPLIES, SST2 = (250, 0.4, 512), (105, 0.75, 420), (14, 0.5, 60), (11, 0.65, 66)
+SYSTEM_PROMPT = 24  # tokens, which SmolLM2's chat template puts before every dialogue
 
 
-def workload(settings, lengths, rehearse):
-    rng, (median, spread, longest), rows = random.Random(0), lengths, []
-    is_causal, batch = lengths is DIALOGUES, 4 if rehearse else BATCH
-    for _ in range(batch * (2 if rehearse else 25)):
+class Case(NamedTuple):
+    config: dict
+    trainer: str
+    batch: int
+    contenders: list
+    lengths: tuple = HISTORIES
+    dtype: torch.dtype = torch.bfloat16  # of the weights
+    settings: tuple = ()
+
+
+IN_SFT, USUAL = [OURS, RANDOM, GROUPED, FLATTENED, PACKED], [OURS, RANDOM, GROUPED]
+CHECKPOINTED, COMPILED = (("activation_checkpointing", True),), (("torch_compile", True),)
+WORKLOADS = {
+    "sft-1.7b": Case(SMOLLM2_1_7B, "SFT", 32, IN_SFT),
+    "dpo-1.7b": Case(SMOLLM2_1_7B, "DPO", 16, USUAL),
+    "sft-135m": Case(SMOLLM2_135M, "SFT", 32, IN_SFT),
+    "dpo-135m": Case(SMOLLM2_135M, "DPO", 16, USUAL),
+    "sft-1.7b-checkpointed": Case(SMOLLM2_1_7B, "SFT", 32, USUAL, settings=CHECKPOINTED),
+    "distilgpt2": Case(DISTILGPT2, "plain", 32, [*USUAL, PACKED], DIALOGUES, torch.float32),
+    "smollm2-135m": Case(SMOLLM2_135M, "plain", 32, USUAL, DIALOGUES),
+    "bert": Case(BERT_BASE, "plain", 32, USUAL, SST2, torch.float32),
+    "bert-at-128": Case(BERT_BASE, "plain", 128, contest.PADDED_TO_128, SST2, torch.float32),
+    "distilgpt2-compiled": Case(DISTILGPT2, "plain", 32, [OURS, RANDOM], DIALOGUES, torch.float32, COMPILED),
+}
+
+
+def random_rows(case, count):
+    rng = random.Random(0)
+
+    def ids(median, spread, longest):
         length = min(max(round(rng.lognormvariate(math.log(median), spread)), 3), longest)
-        ids = [rng.randrange(2, 1000) for _ in range(length)]
-        replies = [token if place // 14 % 2 else -100 for place, token in enumerate(ids)]
-        rows.append({"input_ids": ids, "labels": replies if is_causal else rng.randrange(2)})
-    words = Tokenizer(models.WordLevel({"<pad>": 0, "<end>": 1}, unk_token="<pad>"))
+        return rng.choices(range(2, WORDS), k=length)
+
+    def text(tokens):
+        return "".join(f" {token}" for token in tokens)
+
+    for _ in range(count):
+        tokens = ids(*case.lengths)
+        if case.trainer == "plain":
+            replies = [token if place // 14 % 2 else -100 for place, token in enumerate(tokens)]
+            yield {"input_ids": tokens, "labels": rng.randrange(2) if case.lengths is SST2 else replies}
+        else:
+            names = ("completion",) if case.trainer == "SFT" else ("chosen", "rejected")
+            prompt = text([*range(2, 2 + SYSTEM_PROMPT), *tokens])
+            yield {"prompt": prompt} | {name: text(ids(*REPLIES)) for name in names}
+
+
+def workload(case, rehearse):
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(WORDS)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.add_special_tokens(["<pad>", "<end>"])
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="<pad>", eos_token="<end>"
     )
-    config = transformers.AutoConfig.for_model(**settings | (TINY if rehearse else {}), pad_token_id=0)
+    small = TINY | {"vocab_size": len(tokenizer), "num_key_value_heads": 3} if rehearse else {}
+    config = transformers.AutoConfig.for_model(**case.config | small, pad_token_id=tokenizer.pad_token_id)
+    is_causal = case.lengths is not SST2
     kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSequenceClassification
     with torch.device("cpu" if rehearse else "cuda"):
-        model = kind.from_config(config)
-    return contest.Workload(model, tokenizer, Dataset.from_list(rows), batch)
+        model = kind.from_config(config, dtype=torch.float32 if rehearse else case.dtype)
+    rows = datasets.Dataset.from_list([*random_rows(case, 16 if rehearse else ROWS)])
+    batch, lora = 2 if rehearse else case.batch, case.trainer != "plain"
+    return contest.Workload(model, tokenizer, rows, batch, case.trainer, lora, case.settings)
+
+
+def contend(contender, case, rehearse, **options):
+    gc.collect()  # The last contender's model must not count as this one's memory.
+    torch.compiler.reset()
+    steps, warm_up = (1, 1) if rehearse else (STEPS, WARM_UP_OF_OURS if contender.fast else WARM_UP)
+    built = workload(case, rehearse)
+    return contest.contend(contender, built, cuda=not rehearse, steps=steps, warm_up=warm_up, **options)
 
 
 def matmul_peak(rehearse):
@@ -83,36 +128,24 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--rehearse", action="store_true")
-    rehearse, began = parser.parse_args().rehearse, time.monotonic()
-    if not rehearse and torch.cuda.device_count() != 1:
+    options, began = parser.parse_args(), time.monotonic()
+    if not options.rehearse and torch.cuda.device_count() != 1:
         sys.exit("This needs exactly one visible GPU: set CUDA_VISIBLE_DEVICES=0, or pass --rehearse.")
     transformers.logging.set_verbosity_error()
-    root = Path(__file__).parents[1]
-    tests = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-n0", "tests/fast/test_on_a_gpu.py"], cwd=root
-    )
-    peak = matmul_peak(rehearse)
-
-    def contend(contender, build, passes=2):
-        gc.collect()  # The last contender's model must not count as this one's memory.
-        return contest.contend(contender, build(), cuda=not rehearse, passes=passes)
-
-    for title, settings, lengths, contenders in WORKLOADS:
-        if time.monotonic() - began > DEADLINE_SECONDS:
-            print(f"\n{title}: left out, since the time is up.")
+    datasets.disable_progress_bars()
+    if not options.workloads:
+        tests = [sys.executable, "-m", "pytest", "-q", "tests/fast/test_on_a_gpu.py", "--dist=load"]
+        subprocess.run(tests, cwd=Path(__file__).parents[1], check=True)
+    peak = matmul_peak(options.rehearse)
+    for name in options.workloads or WORKLOADS:
+        if not options.workloads and time.monotonic() - began > DEADLINE_SECONDS:
+            print(f"\n{name}: left out, since the time is up. Name it to run it alone.")
             continue
-        build = partial(workload, settings, lengths, rehearse)
-        results = {contender: contend(contender, build) for contender in contenders}
-        contest.print_table(title, results, contest.needed_operations(build()), peak)
-
-    short = workload(DISTILGPT2, DIALOGUES, rehearse)
-    with torch.profiler.profile() as profile:
-        contend(
-            contest.OURS, lambda: short._replace(rows=short.rows.select(range(2 * short.batch))), passes=1
-        )
-    print(profile.key_averages().table("self_cpu_time_total" if rehearse else "self_device_time_total", 20))
-    sys.exit(tests.returncode)
+        case = WORKLOADS[name]
+        results = {contender: contend(contender, case, options.rehearse) for contender in case.contenders}
+        contest.print_table(f"{name}, batches of {case.batch}", results, peak)
 
 
 if __name__ == "__main__":

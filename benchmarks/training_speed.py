@@ -1,118 +1,103 @@
 """Training time and peak memory on a CPU, with PaddingFreeCallback and with its peers.
 
-    python benchmarks/training_speed.py dialogues DIALOGUES.jsonl [--model NAME] [--batch 8]
+    python benchmarks/training_speed.py {sft,dpo,grpo,t5,smollm2,distilgpt2} DIALOGUES.jsonl
     python benchmarks/training_speed.py sentences GLUE/SST-2/train.tsv
-    python benchmarks/training_speed.py unpadded GLUE/SST-2/train.tsv
 
-Every contender trains in float32, in a process of its own. `unpadded` has nothing to skip, and times the
-callback's own work inside one run.
+Every contender trains in float32, in a process of its own.
 """
 
 import argparse
 import csv
-import functools
 import multiprocessing
+import random
 import time
 from concurrent.futures import ProcessPoolExecutor
-from unittest.mock import patch
+from functools import partial
 
 import contest
+import datasets
 import torch
-from datasets import Dataset
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    Trainer,
-    set_seed,
-)
+import transformers
+from contest import FLATTENED, GROUPED, OURS, PACKED, RANDOM, Workload
 
 from hf_trainkit import encode_dialogues, read_chats, setup_dialogue
 from hf_trainkit._fast.cpu_kernels import multiply
-from hf_trainkit._trainer.hooks import Hooks
 
-DIALOGUE_STEPS, SENTENCE_STEPS, UNPADDED_WIDTH = 4, 12, 16
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DIALOGUES, SENTENCES = 800, 5000
 
 
-def dialogues(options):
-    name = options.model or "distilbert/distilgpt2"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(name)
+def pretrained(name, kind=transformers.AutoModelForCausalLM):
+    return kind.from_pretrained(name, dtype=torch.float32), transformers.AutoTokenizer.from_pretrained(name)
+
+
+def whole_dialogues(name, batch, data):
+    model, tokenizer = pretrained(name)
     setup_dialogue(model, tokenizer)
-    rows = encode_dialogues(read_chats(options.data).select(range(800)), tokenizer, max_length=512)
-    batch = options.batch or 8
-    return contest.Workload(model, tokenizer, typical_batches(rows, batch, DIALOGUE_STEPS), batch)
+    rows = encode_dialogues(read_chats(data).select(range(DIALOGUES)), tokenizer, max_length=512)
+    return Workload(model, tokenizer, rows, batch)
 
 
-def typical_batches(rows, batch, steps):
-    """Return the first random draw whose length and padding are within a hundredth of a whole epoch's."""
-    lengths = torch.tensor([len(ids) for ids in rows["input_ids"]], dtype=torch.float)
-    draws = torch.randint(len(rows), (20_000, steps, batch), generator=torch.Generator().manual_seed(0))
-    real, padded = lengths[draws].mean((1, 2)), lengths[draws].amax(2).mean(1)
-    is_typical = ((real / real.mean() - 1).abs() < 0.01) & ((padded / padded.mean() - 1).abs() < 0.01)
-    return rows.select(draws[is_typical][0].flatten().tolist())
+def next_replies(data):
+    """Return each dialogue up to one of its replies, and that reply."""
+    rng, pairs = random.Random(0), []
+    for messages in read_chats(data).select(range(DIALOGUES))["messages"]:
+        end = rng.choice([at for at, message in enumerate(messages) if at and message["role"] == "assistant"])
+        pairs.append((messages[:end], [messages[end]]))
+    return pairs
 
 
-def sentences(options):
-    name, batch = options.model or "distilbert/distilbert-base-uncased", options.batch or 32
-    model = AutoModelForSequenceClassification.from_pretrained(name)
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    with open(options.data, encoding="utf-8", newline="") as file:
+def in_trl(trainer, data):
+    prompts, replies = map(list, zip(*next_replies(data), strict=True))
+    columns = {
+        "SFT": {"completion": replies},
+        "DPO": {"chosen": replies, "rejected": replies[1:] + replies[:1]},
+        "GRPO": {},
+    }[trainer]
+    rows = datasets.Dataset.from_dict({"prompt": prompts, **columns})
+    return Workload(*pretrained(SMOLLM2), rows, contest.GROUP if trainer == "GRPO" else 4, trainer, lora=True)
+
+
+def t5(data):
+    model, tokenizer = pretrained("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM)
+    rows = [
+        tokenizer(" ".join(each["content"] for each in prompt), text_target=reply["content"], truncation=True)
+        for prompt, (reply,) in next_replies(data)
+    ]
+    return Workload(model, tokenizer, datasets.Dataset.from_list([*map(dict, rows)]), 16, "Seq2Seq")
+
+
+def sentences(data):
+    kind = transformers.AutoModelForSequenceClassification
+    model, tokenizer = pretrained("distilbert/distilbert-base-uncased", kind)
+    with open(data, encoding="utf-8", newline="") as file:
         table = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-    rows = Dataset.from_list(table).shuffle(seed=0).select(range(5000))
-    cut = {"max_length": UNPADDED_WIDTH, "truncation": True} if options.workload == "unpadded" else {}
-    rows = rows.map(
-        lambda row: {
-            **tokenizer(row["sentence"] * (UNPADDED_WIDTH if cut else 1), **cut),
-            "labels": int(row["label"]),
-        },
-        remove_columns=rows.column_names,
-    )
-    return contest.Workload(model, tokenizer, typical_batches(rows, batch, SENTENCE_STEPS), batch)
+    rows = [
+        {**tokenizer(row["sentence"]), "labels": int(row["label"])}
+        for row in random.Random(0).sample(table, SENTENCES)
+    ]
+    return Workload(model, tokenizer, datasets.Dataset.from_list(rows), 32)
 
 
-def load(options):
-    set_seed(0)
-    return (dialogues if options.workload == "dialogues" else sentences)(options)
+# How each is built, its timed steps, and its tables.
+WORKLOADS = {
+    "sft": (partial(in_trl, "SFT"), 4, [[OURS, RANDOM, GROUPED, FLATTENED, PACKED]]),
+    "dpo": (partial(in_trl, "DPO"), 3, [[OURS, RANDOM, GROUPED]]),
+    "grpo": (partial(in_trl, "GRPO"), 4, [[OURS, RANDOM]]),
+    "t5": (t5, 4, [[OURS, RANDOM, GROUPED]]),
+    "smollm2": (partial(whole_dialogues, SMOLLM2, 4), 4, [[OURS, RANDOM, GROUPED, PACKED]]),
+    "distilgpt2": (partial(whole_dialogues, "distilbert/distilgpt2", 8), 3, [[OURS, RANDOM, GROUPED, PACKED]]),
+    "sentences": (sentences, 8, [[OURS, RANDOM, GROUPED], contest.PADDED_TO_128]),
+}
 
 
 def contend(contender, options):
-    return contest.contend(contender, load(options), cuda=False, passes=options.passes)
-
-
-def describe(options):
-    workload = load(options)
-    tokens = sum(map(len, workload.rows["input_ids"]))
-    title = f"{workload.model.name_or_path}: {len(workload.rows)} rows, {tokens:,} tokens"
-    return f"{title}, {torch.get_num_threads()} threads", contest.needed_operations(workload)
-
-
-def idle_share(options):
-    """Two runs differ by more than the callback costs, so its share of one run's steps is measured."""
-    workload, steps, hooks, passes = load(options), [], [], []
-
-    def timed(owner, name, seconds):
-        function = getattr(owner, name)
-
-        @functools.wraps(function)
-        def call(*args, **kwargs):
-            start = time.perf_counter()
-            result = function(*args, **kwargs)
-            seconds.append(time.perf_counter() - start)
-            return result
-
-        return patch.object(owner, name, call)
-
-    # All that the hooks hold but the model's own pass counts as the callback's cost, even loading the batch.
-    with (
-        timed(Trainer, "training_step", steps),
-        timed(Hooks, "_call", hooks),
-        timed(type(workload.model), "forward", passes),
-    ):
-        contest.contend(contest.OURS, workload, cuda=False, passes=1)
-    # The last steps come after the probe. Each has two hooks: for the batch, and for the loss.
-    cost = sum(hooks[-2 * SENTENCE_STEPS :]) - sum(passes[-SENTENCE_STEPS:])
-    return cost / sum(steps[-SENTENCE_STEPS:])
+    build, steps, _ = WORKLOADS[options.workload]
+    datasets.disable_progress_bars()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    transformers.set_seed(0)
+    return contest.contend(contender, build(options.data), cuda=False, steps=steps, warm_up=1)
 
 
 def matmul_peak(product):
@@ -134,23 +119,15 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("workload", choices=["dialogues", "sentences", "unpadded"])
-    parser.add_argument("data", help="a messages file with at least 800 dialogues, or SST-2's train.tsv")
-    parser.add_argument("--model")
-    parser.add_argument("--batch", type=int, help="rows to a step")
-    parser.add_argument("--passes", type=int, default=1, help="timed passes, of which the best counts")
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("data", help=f"a messages file with {DIALOGUES} dialogues, or SST-2's train.tsv")
+    parser.add_argument("--no_peers", action="store_true", help="time only with and without the callback")
     options = parser.parse_args()
-    if options.workload == "unpadded":
-        print(f"With nothing to skip, the callback takes {idle_share(options):.2%} of a step.")
-        return
-    title, operations = in_new_process(describe, options)
     peak = max(map(matmul_peak, (torch.matmul, multiply)))
-    is_dialogues = options.workload == "dialogues"
-    for contenders in (
-        [contest.ON_DIALOGUES] if is_dialogues else [contest.ON_SENTENCES, contest.PADDED_TO_128]
-    ):
+    for contenders in WORKLOADS[options.workload][-1]:
+        contenders = contenders[:2] if options.no_peers else contenders
         results = {contender: in_new_process(contend, contender, options) for contender in contenders}
-        contest.print_table(title, results, operations, peak)
+        contest.print_table(f"{options.workload}, {torch.get_num_threads()} threads", results, peak)
 
 
 if __name__ == "__main__":

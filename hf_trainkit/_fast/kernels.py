@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from hf_trainkit._fast import cpu_kernels, cpu_layers
-from hf_trainkit._fast.parts import Call, Parts, Swaps, has_hooks, is_plain
+from hf_trainkit._fast.parts import Call, Parts, Swaps, computing_dtype, has_hooks, is_plain
 from hf_trainkit._trainer.known import is_known
 
 # The families whose two layers are Llama's, word for word. A test compares each.
@@ -48,6 +48,8 @@ def _kernel_for(kind: type, on_cpu: bool, is_sharded: bool) -> Call | None:
         return cpu_kernels.dropout_layer
     if is_sharded or not is_known(kind):
         return None
+    if (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear"):
+        return _lora
     if kind.__name__ in _NORMS:
         return _rms_norm
     if kind.__name__ in _FEED_FORWARDS and on_cpu:
@@ -84,6 +86,21 @@ def _gated_mlp(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
         return type(layer).forward(layer, hidden)
     gate, up = layer.gate_proj(hidden).flatten(0, -2), layer.up_proj(hidden).flatten(0, -2)
     return cpu_layers.GatedProduct.apply(gate, up, down.weight).unflatten(0, hidden.shape[:-1])
+
+
+def _lora(layer: Any, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """One product adds the adapter's part, where PEFT makes up to five more passes over wide tensors."""
+    names = layer.active_adapters
+    is_usual = len(names) == 1 and not (args or kwargs or layer.lora_variant or layer.merged_adapters)
+    if is_usual and not layer.disable_adapters and (name := names[0]) in layer.lora_B:
+        base, up = layer.base_layer, layer.lora_B[name]
+        dtype = computing_dtype(hidden)
+        if _is_linear(base) and _is_linear(up) and up.bias is None and computing_dtype(up.weight) == dtype:
+            rows = hidden.flatten(0, -2)
+            narrow = layer.lora_A[name](layer.lora_dropout[name](rows))
+            result = base(rows).addmm_(narrow, up.weight.to(dtype).T, alpha=layer.scaling[name])
+            return result.view(*hidden.shape[:-1], -1)
+    return type(layer).forward(layer, hidden, *args, **kwargs)
 
 
 def _is_linear(layer: nn.Module) -> bool:

@@ -158,6 +158,8 @@ class Route:
         needed = positions.needed
         if owners is not None:
             needed = needed & (owners == torch.arange(len(needed))[:, None])
+        if needed.sum() < 2:  # transformers takes a lone token for a step of generation.
+            return False
         kept = [needed] if layout.body is Body.FLAT else self._sides(positions)
         skipped = 1 - sum(int(flags.sum()) for flags in kept) / sum(flags.numel() for flags in kept)
         if layout.body is Body.LINEAR or (self.wants_few_shapes and not self._has_flash_attention(layout)):

@@ -4,25 +4,29 @@ import warnings
 from functools import partial
 
 import pytest
+import torch
 
-from hf_trainkit._fast import route
+from hf_trainkit._fast import attention, timing
 from tests.support.architectures import assert_same_training, skipped, tiny, trainer_for, with_lora
-from tests.support.gpu import PRECISIONS, CountWaits, every_precision, needs_one_gpu
+from tests.support.gpu import PRECISIONS, CountWaits, attend_row_by_row, every_precision, needs_one_gpu
+from tests.support.trl_trainers import TRAINERS, assert_same_in_trl
 
 pytestmark = needs_one_gpu
 MODELS = {
     "gpt2": (partial(tiny, "gpt2"), "causal"),
     "llama with lora": (lambda: with_lora(tiny("llama")), "causal"),
+    "mistral": (partial(tiny, "mistral"), "causal"),
     "bloom": (partial(tiny, "bloom"), "causal"),
     "bert": (partial(tiny, "bert", "rows"), "rows"),
 }
 
 
-@pytest.fixture(autouse=True)
-def _tiny_models_are_worth_it(monkeypatch):
-    monkeypatch.setattr(route, "_LEAST_SAVING_PER_BLOCK", 1)
+@pytest.fixture
+def _always_packed(monkeypatch):
+    monkeypatch.setattr(timing.Timing, "is_open", False)
 
 
+@pytest.mark.usefixtures("_always_packed")
 @every_precision
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
@@ -40,6 +44,40 @@ def test_it_gives_the_padded_paths_losses_and_weights(tmp_path, precision, name,
     assert skipped(trainer)[0] > 0.3
 
 
+@pytest.mark.usefixtures("_always_packed")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", TRAINERS)
+def test_it_gives_trls_logs_and_weights(tmp_path, name, precision):
+    if (name, precision) == ("GRPO", "bf16"):
+        pytest.skip("another rounding samples other completions")
+    options = {"lora": True, "gradient_checkpointing": True} | PRECISIONS[precision]
+    trainer = assert_same_in_trl(tmp_path, name, "llama", 2e-5 if precision == "fp32" else 1e-2, **options)
+    assert skipped(trainer)[0] > 0.2
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_flash_attention_takes_a_rows_queries_for_the_last_of_its_keys(is_causal):
+    torch.manual_seed(0)
+    starts = torch.tensor([[0, 64, 64, 69, 200], [0, 64, 64, 140, 300]], dtype=torch.int32, device="cuda")
+    shapes = (200, 6, 64), (300, 2, 64), (300, 2, 64)
+    parts = [torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True) for shape in shapes]
+    results = []
+    for attend in (attention.flash_attention, attend_row_by_row):
+        mixed = attend(*parts, *starts, 256, 256, 0.0, is_causal, None)
+        results.append([mixed, *torch.autograd.grad(mixed.square().sum(), parts)])
+    torch.testing.assert_close(*results, atol=0.06, rtol=0.03)
+
+
+def test_it_times_both_paths_and_keeps_its_choice(tmp_path):
+    trainer = trainer_for(tmp_path, tiny("gpt2"), fast=True, max_steps=32, width=60, **PRECISIONS["bf16"])
+    trainer.train()
+    choice = trainer.state.stateful_callbacks["hf_trainkit"][timing.OWNER]
+    assert choice["devices"] == [torch.cuda.get_device_name()]
+    assert choice["packs"] == (choice["seconds"] < 1)
+    assert choice["memory"] < 1
+
+
+@pytest.mark.usefixtures("_always_packed")
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
 def test_an_ordinary_step_adds_no_wait_for_the_device(tmp_path, name):
     def waits(fast):
