@@ -12,11 +12,12 @@ import torch
 from transformers import Trainer
 
 from hf_trainkit._curves.terms import Sums, TermTotals, scalar_terms
-from hf_trainkit._data.untouched import untouched_model
+from hf_trainkit._trainer.aside import model_aside
 from hf_trainkit._trainer.averaging import devices_sharing_the_count, rows_that_count, share_of_step
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.hooks import Hooks
-from hf_trainkit._trainer.model import eval_mode, model_of
+from hf_trainkit._trainer.known import unknown_hook
+from hf_trainkit._trainer.model import model_of
 from hf_trainkit._trainer.ranks import attempt_together, gather_between_cpus, on_any_rank
 from hf_trainkit._trainer.sharding import is_sharded
 from hf_trainkit._trainer.subscriber import Subscriber
@@ -128,10 +129,12 @@ class LossTermsCallback(Subscriber):
 def _parts(trainer: Trainer, batch: Batch) -> dict[str, bool]:
     """Tell for each term whether the model divides it by num_items_in_batch, by trying two counts."""
     model = model_of(trainer)
+    if hook := unknown_hook(model):
+        raise RuntimeError(f"{hook} may remember what it sees")
 
     def terms_for(count: int) -> dict[str, torch.Tensor]:
         given = {"num_items_in_batch": torch.tensor(count, device=batch.loss.device)}
-        with untouched_model(trainer), eval_mode(model), torch.no_grad():
+        with model_aside(model, trainer.args.device), torch.no_grad():
             outputs = model(**batch.inputs | (given if trainer.model_accepts_loss_kwargs else {}))
             return scalar_terms(outputs, batch.loss)
 

@@ -1,7 +1,8 @@
 """How fast a run is, and where its time goes."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from hf_trainkit._history.points import SPEED
 from hf_trainkit._history.time_spent import OWNER, TimeSpent, duration
 from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.events import Batch, callbacks_of
-from hf_trainkit._trainer.losses import has_own_loss
+from hf_trainkit._trainer.hooks import method_of
+from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.model import inner_model
 from hf_trainkit._trainer.ranks import gather_between_cpus, is_distributed
 from hf_trainkit._trainer.stored import stored_state
@@ -115,6 +117,14 @@ class ThroughputCallback(Subscriber):
             clock.pause_began = perf_counter()
             if trainer.control.should_save:
                 self._store(clock)
+
+    @contextmanager
+    def _around_sample(self, trainer: Trainer) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        if clock := self._current(trainer):
+            clock.pause_began = began
+            clock.spent.train_sample += _end_pause(clock)
 
     def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
         if clock := self._current(trainer):
@@ -231,9 +241,14 @@ def _advice(clock: _Clock, args: TrainingArguments, trainer: Trainer | None) -> 
             remedies[f"The others wait for rank {rank}: look at its device and its share of the data."] = (
                 seconds
             )
-    whole = stepping + spent.evaluation + spent.saving
+    whole = stepping + spent.evaluation + spent.train_sample + spent.saving
     if spent.evaluation > _MUCH_PAUSING * whole:
         remedies["To spend less on evaluation, evaluate less often or on fewer rows."] = spent.evaluation
+    if spent.train_sample > _MUCH_PAUSING * whole:
+        remedies[
+            "To spend less on the training sample, give TrainMetricsCallback a lower num_examples, "
+            "or use recommended_callbacks(train_metrics=False)."
+        ] = spent.train_sample
     if spent.saving > _MUCH_PAUSING * whole:
         remedies["To spend less on checkpoints, raise save_steps."] = spent.saving
     return max(remedies, key=remedies.__getitem__, default="")
@@ -244,9 +259,8 @@ def _padding_remedy(clock: _Clock, trainer: Trainer) -> str | None:
     tried = {each._skips_padding(trainer) for each in subscribers} - {None}
     if any(tried):
         return None
-    model = inner_model(trainer)
-    is_known = isinstance(model, PreTrainedModel) and not model.config.is_encoder_decoder
-    if not tried and is_known and not has_own_loss(trainer):
+    has_known_loss = trainer.compute_loss_func is None and is_known(method_of(trainer, "compute_loss"))
+    if not tried and has_known_loss and isinstance(inner_model(trainer), PreTrainedModel):
         return "add PaddingFreeCallback()"
     if len(clock.tokens.widths) == 1:
         return "pad each batch to its longest row, not to max_length"

@@ -1,124 +1,157 @@
 """Training metrics that can stand beside the validation metrics."""
 
-from collections.abc import Callable
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sized
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import Trainer
 
-from hf_trainkit._data.rows import fixed_sample, is_stream
-from hf_trainkit._data.snapshot import CannotUndo
-from hf_trainkit._data.untouched import untouched, untouched_metrics, untouched_model
+from hf_trainkit._curves.train_sample import TrainSample
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._trainer.aside import preserved_random_state
+from hf_trainkit._trainer.events import Events, callbacks_of
 from hf_trainkit._trainer.hooks import Hooks
-from hf_trainkit._trainer.ranks import attempt_together, from_every_rank, is_distributed, is_main_process
-from hf_trainkit._trainer.run import is_evaluating, is_new_evaluation, post_processes_predictions
-from hf_trainkit._trainer.side_evaluation import evaluate_aside, log_aside, side_loader
+from hf_trainkit._trainer.ranks import (
+    as_only_rank,
+    attempt_together,
+    gather_between_cpus,
+    is_distributed,
+    on_any_rank,
+)
+from hf_trainkit._trainer.run import is_new_evaluation, post_processes_predictions
+from hf_trainkit._trainer.sharding import is_sharded
+from hf_trainkit._trainer.side_evaluation import CannotKeepApart, SideEvaluation, is_library_method, log_aside
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
 
+_OTHER_WAY = "To get training scores, add some training rows to a dict eval_dataset."
+
+
+@dataclass
+class _Run:
+    sample: TrainSample
+    first_epoch: float
+    obstacle: str = ""  # why nothing is scored
+    metrics_failed: bool = False
+    evaluations: dict[str, object] = field(default_factory=dict)
+
 
 class TrainMetricsCallback(Subscriber):
-    """Before each evaluation, score a fixed sample of the training set and log `train_sample_<metric>`.
+    """Before each evaluation, score a fixed sample of training's batches and log `train_sample_<metric>`.
 
     The sample is scored in eval mode with the Trainer's own `compute_metrics`. Training's weights,
     early stopping and the best checkpoint stay as they would have been.
     """
+
+    _reads_batches_on_host = True
+    _fits_eval_set = False  # Set to keep the sample no larger than the eval set.
 
     def __init__(self, num_examples: int = 512) -> None:
         if isinstance(num_examples, bool) or not isinstance(num_examples, int) or num_examples < 1:
             raise InputError(f"num_examples must be a whole number of at least 1, but is {num_examples!r}.")
         self.num_examples = num_examples
         self._warn = WarnOnce(__name__)
-        self._is_hooked = False
 
     def on_train_begin(self, *events: Any, **kwargs: Any) -> None:
         if trainer := self._find_trainer():
-            Hooks.of(trainer).notes.pop(self, None)
-            # Once training reads a stream, its threads may draw while the sample is taken.
-            if is_stream(trainer.train_dataset) and trainer.args.eval_strategy != "no":
-                self._fixed_sample(trainer)
-
-    def on_prediction_step(self, *events: Any, **kwargs: Any) -> None:
-        # The hooks miss an evaluation if the callback was only just added, or a subclass keeps its loader.
-        if self._is_hooked:
-            return
-        if trainer := self._find_trainer():
-            if is_evaluating(trainer):
-                self._before_evaluation(trainer)
+            ranks = trainer.args.world_size if trainer.accelerator.split_batches else 1
+            sample = TrainSample(self.num_examples, trainer._train_batch_size // ranks, trainer.args)
+            Hooks.of(trainer).notes[self] = _Run(sample, trainer.state.epoch or 0)
         else:
             self._warn("TrainMetricsCallback cannot reach its Trainer. Pass it in Trainer(callbacks=...).")
 
-    def on_evaluate(self, *events: Any, **kwargs: Any) -> None:
-        self._is_hooked = False
+    def _on_batches(self, trainer: Trainer, batches: list[Any], began: float, waited: float) -> None:
+        run = Hooks.of(trainer).notes.get(self)
+        # After one epoch the same rows come again.
+        if run and not run.obstacle and (trainer.state.epoch or 0) < run.first_epoch + 1:
+            try:
+                for batch in batches:
+                    run.sample.add(batch)
+            except Exception as error:
+                run.obstacle = f"it cannot keep what training loads: {error}"
 
-    def _before_evaluation(self, trainer: Trainer) -> None:
+    def _before_evaluation(self, trainer: Trainer, options: dict[str, Any]) -> None:
         """The sample goes first, so that whatever `compute_metrics` or a log leaves is about the eval set."""
-        self._is_hooked = True
-        notes = Hooks.of(trainer).notes.setdefault(self, {})
-        if trainer.train_dataset is None or not is_new_evaluation(trainer, notes):
+        run = Hooks.of(trainer).notes.get(self)
+        # A user may call an `evaluate` of their own on one rank alone.
+        is_on_every_rank = trainer.control.should_evaluate or is_library_method(trainer, "evaluate")
+        if not run or (is_distributed() and not is_on_every_rank):
             return
-        if (sample := self._fixed_sample(trainer)) is None:
+        # Before the first step there are no batches yet.
+        has_begun = run.sample.batches or run.obstacle or (trainer.state.epoch or 0) > run.first_epoch
+        if not has_begun or not is_new_evaluation(trainer, run.evaluations):
             return
-        metrics = attempt_together(lambda: self._score(trainer, sample), trainer.args)
-        if isinstance(metrics, Exception):
-            self._step_aside(metrics)
-        elif metrics:
-            with preserved_random_state(trainer.args.device):
+        with ExitStack() as stack:
+            for callback in callbacks_of(trainer):
+                if isinstance(callback, Events):
+                    stack.enter_context(callback._around_sample(trainer))
+            stack.enter_context(preserved_random_state(trainer.args.device))
+            if not run.sample.is_fixed:
+                run.sample.fix(self._most_rows(trainer, options))
+            if metrics := self._score(trainer, run, options):
                 log_aside(trainer, metrics)
 
-    def _fixed_sample(self, trainer: Trainer) -> Any:
-        notes = Hooks.of(trainer).notes.setdefault(self, {})
-        if notes.get("dataset") is not trainer.train_dataset:
-            notes.update(dataset=trainer.train_dataset, sample=self._agreed_sample(trainer))
-        return notes.get("sample")
+    def _most_rows(self, trainer: Trainer, options: dict[str, Any]) -> int:
+        given = options.get("eval_dataset")
+        held_out = trainer.eval_dataset if given is None or isinstance(given, str) else given
+        sets: list[Any] = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
+        if self._fits_eval_set and all(isinstance(rows, Sized) for rows in sets):
+            return min(self.num_examples, sum(map(len, sets)))
+        return self.num_examples
 
-    def _agreed_sample(self, trainer: Trainer) -> Any:
-        """Return rows that every rank can load in equally many batches, or None after a warning."""
-        dataset, args = trainer.train_dataset, trainer.args
-        # Each rank may see another part of a stream, so the main one reads for all.
-        is_shared = is_stream(dataset) and is_distributed()
-        reads = is_main_process() or not is_shared
-        sample = attempt_together(
-            lambda: fixed_sample(dataset, self.num_examples, args.device) if reads else None, args
-        )
-        if is_shared and not isinstance(sample, Exception):
-            sample = attempt_together(lambda: from_every_rank(sample)[0], args)
-        if isinstance(sample, Exception):
-            return self._step_aside(sample)
-        if is_distributed():
-            # Once the model runs, a rank that fails or runs out would leave the others waiting.
-            count = attempt_together(lambda: _count_batches(trainer, sample), args)
-            if isinstance(count, Exception):
-                return self._step_aside(count)
-            if len(set(from_every_rank(count))) > 1:
-                return self._step_aside(ValueError("the ranks have different numbers of rows"))
-        return sample
-
-    def _score(self, trainer: Trainer, sample: Any) -> dict[str, float]:
-        score = trainer.compute_metrics and self._tolerant(trainer.compute_metrics)
-        if post_processes_predictions(trainer):
-            score = None
-            self._warn(
-                "TrainMetricsCallback logs only the loss, so the scores get no training curve. The "
-                "Trainer's post_process_function needs the raw examples to make answers, and training "
-                "rows lack them. To score some, prepare them as you do the eval set and pass them to "
-                'trainer.evaluate(..., metric_key_prefix="train").'
+    def _score(self, trainer: Trainer, run: _Run, options: dict[str, Any]) -> dict[str, float]:
+        """Every rank must get here."""
+        evaluation = None if run.obstacle else self._prepare(trainer, run)
+        run.obstacle = next(filter(None, gather_between_cpus(run.obstacle, trainer.args)), "")
+        if evaluation and not run.obstacle:
+            metrics = attempt_together(
+                lambda: evaluation.run(run.sample.batches, TRAIN_SAMPLE, options), trainer.args
             )
-        with (
-            untouched(sample, trainer.data_collator, device=trainer.args.device),
-            untouched_model(trainer),
-            untouched_metrics(trainer.compute_metrics, trainer.args.device),
-            side_loader(trainer, sample) as loader,
-        ):
-            return evaluate_aside(trainer, loader, TRAIN_SAMPLE, score)
+            if not isinstance(metrics, Exception):
+                # Only the main rank's scores are drawn. Another's may fail for want of its collectives.
+                has_failed = run.metrics_failed and trainer.is_world_process_zero()
+                run.metrics_failed = on_any_rank(has_failed, trainer.args)
+                return metrics
+            run.obstacle = f"it could not score its sample ({metrics!r})"
+        self._warn(f"TrainMetricsCallback logs nothing, because {run.obstacle}. {_OTHER_WAY}", about="sample")
+        return {}
 
-    def _tolerant(self, compute_metrics: Callable[..., Any]) -> Callable[..., Any]:
+    def _prepare(self, trainer: Trainer, run: _Run) -> SideEvaluation | None:
+        try:
+            if not run.sample.batches:
+                raise CannotKeepApart("it has seen no training batches that are alike on all processes")
+            evaluation = SideEvaluation(trainer)
+        except Exception as error:
+            run.obstacle = str(error) if isinstance(error, CannotKeepApart) else f"it failed ({error!r})"
+            return None
+        if score := evaluation.compute_metrics:
+            if reason := _why_no_metrics(trainer, score):
+                self._warn(f"TrainMetricsCallback logs only the loss. {reason}")
+                run.metrics_failed = True
+            evaluation.compute_metrics = None if run.metrics_failed else self._tolerant(score, trainer, run)
+        return evaluation
+
+    def _tolerant(
+        self, compute_metrics: Callable[..., Any], trainer: Trainer, run: _Run
+    ) -> Callable[..., Any]:
+        self._warn(
+            "TrainMetricsCallback calls compute_metrics on training rows too. If that must not happen, as "
+            "when it saves files or keeps a best score, use recommended_callbacks(train_metrics=False).",
+            level=logging.INFO,
+        )
+        needs_groups = is_sharded(trainer)  # It may call the model.
+
         def score(*args: Any, **kwargs: Any) -> Any:
             try:
-                return compute_metrics(*args, **kwargs)
+                with as_only_rank(allows_other_groups=needs_groups):
+                    scores = None if run.metrics_failed else compute_metrics(*args, **kwargs)
+                return dict(scores) if isinstance(scores, Mapping) else {}
             except Exception as error:
+                run.metrics_failed = True
                 self._warn(
                     "TrainMetricsCallback logs only the loss, because compute_metrics failed on training "
                     f"rows ({error!r}). It must work from the predictions and labels that it is given.",
@@ -128,22 +161,18 @@ class TrainMetricsCallback(Subscriber):
 
         return score
 
-    def _step_aside(self, error: Exception) -> None:
-        if isinstance(error, CannotUndo):
-            self._warn(
-                "TrainMetricsCallback logs nothing, because a look at the training data could change the "
-                f"run: {error}. To get training scores, add some training rows to a dict eval_dataset."
-            )
-        else:
-            self._warn(
-                f"TrainMetricsCallback could not score its sample ({error!r}). The run goes on.",
-                about="sample",
-            )
 
-
-def _count_batches(trainer: Trainer, sample: Any) -> int:
-    with (
-        untouched(sample, trainer.data_collator, device=trainer.args.device),
-        side_loader(trainer, sample) as loader,
-    ):
-        return sum(1 for _ in loader)
+def _why_no_metrics(trainer: Trainer, copied: Callable[..., Any]) -> str | None:
+    if post_processes_predictions(trainer):
+        return (
+            "The Trainer's post_process_function needs the raw examples to make answers, and training "
+            "rows lack them. To score some, prepare them as you do the eval set and pass them to "
+            'trainer.evaluate(..., metric_key_prefix="train").'
+        )
+    code = getattr(copied, "func", copied)
+    if trainer.args.batch_eval_metrics and (inspect.isfunction(code) or copied is trainer.compute_metrics):
+        return (
+            "With batch_eval_metrics, compute_metrics keeps totals, and these cannot be copied for the "
+            "sample. Make it an object that holds them in its attributes, as numbers, lists or tensors."
+        )
+    return None

@@ -5,17 +5,19 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_trainkit._data.untouched import untouched_model
 from hf_trainkit._dialogue.generation import Replier, Reply, Turn
 from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.text import tensorboard_for_text
 from hf_trainkit._sinks.wandb import WandbSink, active_run, uploads_event_files
 from hf_trainkit._text import printable
+from hf_trainkit._trainer.aside import model_aside
 from hf_trainkit._trainer.generating import needs_every_rank, ready_to_generate
 from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.known import unknown_hook
 from hf_trainkit._trainer.loaders import tokenizer_among
-from hf_trainkit._trainer.ranks import attempt_together
+from hf_trainkit._trainer.model import model_of
+from hf_trainkit._trainer.ranks import attempt_together, on_any_rank
 from hf_trainkit._trainer.run import is_new_evaluation
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
@@ -73,7 +75,13 @@ class SampleRepliesCallback(Subscriber):
     def _sample(self, trainer: Trainer) -> list[Reply]:
         """Call it on every rank. The main one gets the replies, or none after a warning."""
         replies: list[Reply] | Exception = []
-        if needs_every_rank(trainer):
+        hook, together = unknown_hook(model_of(trainer)), needs_every_rank(trainer)
+        if on_any_rank(bool(hook), trainer.args) if together else hook:
+            replies = RuntimeError(
+                f"{hook or 'a hook'} may remember what it sees, and so change training. "
+                "Remove the hook, or chat with a checkpoint instead."
+            )
+        elif together:
             replies = attempt_together(lambda: self._generate(trainer), trainer.args)
         elif trainer.is_world_process_zero():
             try:
@@ -91,7 +99,7 @@ class SampleRepliesCallback(Subscriber):
         tokenizer = tokenizer_among(trainer.processing_class, trainer.data_collator)
         replier = Replier(trainer.model, tokenizer, self.max_new_tokens)
         prompts = [replier.prompt(messages) for messages in self.prompts]
-        with untouched_model(trainer), ready_to_generate(trainer) as options:
+        with model_aside(model_of(trainer), trainer.args.device), ready_to_generate(trainer) as options:
             batches = (prompts[first : first + _BATCH] for first in range(0, len(prompts), _BATCH))
             return [reply for batch in batches for reply in replier.reply(batch, seed=0, **options)]
 

@@ -14,6 +14,7 @@ class TimeSpent:
     compute: float = 0.0
     data: float = 0.0
     evaluation: float = 0.0
+    train_sample: float = 0.0
     saving: float = 0.0
     real_tokens: float = 0.0
     all_tokens: float = 0.0
@@ -36,6 +37,7 @@ class TimeSpent:
             "training steps": self.compute,
             "waiting for data": self.data,
             "evaluation": self.evaluation,
+            "training sample": self.train_sample,
             "checkpoints": self.saving,
         }
         seconds["other work"] = max(self.total - sum(seconds.values()), 0)

@@ -12,17 +12,23 @@ from hf_trainkit._length.callback import SequenceLengthGuardCallback
 from hf_trainkit._recommended.report import ReportCallback
 
 
-def recommended_callbacks() -> list[TrainerCallback]:
+def recommended_callbacks(*, train_metrics: bool = True) -> list[TrainerCallback]:
     """Return new callbacks for `Trainer(callbacks=...)`, which leave the trained weights as they would be.
 
     They are the TensorBoard curves, training metrics, loss terms, throughput, the length guard and the
     health check, and W&B's curves if `report_to` names it. They leave report.html in the output folder,
     and in a notebook they show the same view while the run trains.
+
+    Args:
+        train_metrics: Score a sample of the training rows, no larger than the eval set, before each
+            evaluation. Turn it off if `compute_metrics` has side effects, such as saving files.
     """
+    sample = TrainMetricsCallback()
+    sample._fits_eval_set = True
     return [
         CombinedTensorBoardCallback(),
         WandbIfReportedCallback(),
-        TrainMetricsCallback(),
+        *([sample] if train_metrics else []),
         LossTermsCallback(),
         ThroughputCallback(),
         SequenceLengthGuardCallback(),

@@ -3,15 +3,19 @@
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
+from hf_trainkit._trainer.copies import CannotCopy, Copier
+from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.swapping import swapped
 
 # A larger buffer of integers holds quantised weights, which no pass changes and which would double the model.
 _MOST_INTEGERS = 2**16
+_TORCHS_OWN = vars(nn.Module()).keys()
 
 
 @contextmanager
@@ -28,27 +32,49 @@ def preserved_random_state(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def model_aside(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put the model in eval mode, on copies of its buffers, and keep the random state."""
+    """Put the model in eval mode, on copies of its buffers and attributes, and keep the random state."""
     copies: dict[int, torch.Tensor] = {}
+    copier = Copier()
 
-    def copy(buffer: torch.Tensor | None) -> torch.Tensor | None:
-        if buffer is None or not (buffer.is_floating_point() or buffer.numel() <= _MOST_INTEGERS):
-            return buffer
-        if id(buffer) not in copies:
-            copies[id(buffer)] = buffer.detach().clone()
-        return copies[id(buffer)]
+    def copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+        if tensor is None or not (tensor.is_floating_point() or tensor.numel() <= _MOST_INTEGERS):
+            return tensor
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor.detach().clone()
+        return copies[id(tensor)]
+
+    def stand_in(value: object) -> object:
+        if type(value) is torch.Tensor and not value.requires_grad:
+            return copy(value)
+        try:
+            return value if callable(value) else copier.copy_of(value)
+        except CannotCopy:  # The pass may still bind the name to something else.
+            return value
 
     with preserved_random_state(device), ExitStack() as stack:
         for module in model.modules():
-            # Numbers go with buffers: a dynamic rotary embedding notes the length that its buffer is for.
-            stand_ins: dict[str, object] = {
-                name: value for name, value in vars(module).items() if type(value) in (int, float)
-            }
-            # Not eval() and train(): they may merge adapters, and would forget which modules the user froze.
-            stand_ins["training"] = False
+            own = vars(module)
+            # FSDP keeps views of its shards among a module's attributes.
+            if is_known(type(module)) or own.get("_is_fsdp_managed_module"):
+                # Numbers go with buffers: a dynamic rotary embedding notes the length that its buffer is for.
+                stand_ins = {name: value for name, value in own.items() if type(value) in (int, float)}
+            else:
+                stand_ins = {name: stand_in(own[name]) for name in own.keys() - _TORCHS_OWN}
+                stack.callback(_drop_new_attributes, module, set(own))
+            # eval() and train() may merge adapters, and would forget which modules the user froze.
+            stand_ins |= {"training": False, "train": partial(_keep_mode, module)}
             if module._buffers and not isinstance(module, torch.jit.ScriptModule):
                 stand_ins["_buffers"] = {name: copy(buffer) for name, buffer in module._buffers.items()}
-            if getattr(module, "max_norm", None):  # An embedding would rescale the rows that it reads.
+            if own.get("max_norm"):  # An embedding would rescale the rows that it reads.
                 stand_ins["max_norm"] = None
             stack.enter_context(swapped(module, **stand_ins))
         yield
+
+
+def _keep_mode(module: nn.Module, mode: bool = True) -> nn.Module:
+    return module
+
+
+def _drop_new_attributes(module: nn.Module, names: set[str]) -> None:
+    for name in vars(module).keys() - names:
+        del vars(module)[name]

@@ -2,6 +2,8 @@
 
 from transformers import Trainer
 
+from hf_trainkit._trainer.side_evaluation import SideLoader
+
 
 def share_of_step(trainer: Trainer) -> float:
     """Return the weight of the training batch under way. An epoch's last step may have fewer batches."""
@@ -12,6 +14,8 @@ def share_of_step(trainer: Trainer) -> float:
 def rows_that_count(trainer: Trainer) -> int:
     """Return the weight of the eval batch under way. The last one may be short, or filled up with repeats."""
     size, loading = trainer.args.eval_batch_size, trainer.accelerator.gradient_state
+    if isinstance(loading.active_dataloader, SideLoader):
+        return loading.active_dataloader.rows
     if loading.end_of_dataloader and loading.remainder > 0:
         return min(max(loading.remainder - size * trainer.args.process_index, 0), size)
     return size

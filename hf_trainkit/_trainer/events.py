@@ -44,8 +44,12 @@ class Events(TrainerCallback):
     def _on_batches(self, trainer: Trainer, batches: list[Any], began: float, waited: float) -> None:
         """A step's batches were drawn, from `began` by perf_counter. The loader took `waited` seconds."""
 
-    def _before_evaluation(self, trainer: Trainer) -> None:
-        """`evaluate()` was called, and nothing of it has run yet. This comes once for all eval sets."""
+    def _before_evaluation(self, trainer: Trainer, options: dict[str, Any]) -> None:
+        """`evaluate(**options)` was called, and none of it has run yet. This comes once for all eval sets."""
+
+    def _around_sample(self, trainer: Trainer) -> AbstractContextManager[None]:
+        """Return a context for the scoring of the training sample, in which events name a twin Trainer."""
+        return nullcontext()
 
     def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
         """The loop of `evaluate()` or `predict()` is about to start."""

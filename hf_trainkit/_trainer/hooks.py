@@ -15,7 +15,7 @@ import torch
 from transformers import Trainer
 
 from hf_trainkit._trainer.events import Batch, Events, Phase, callbacks_of
-from hf_trainkit._trainer.host_copies import keeping_host_copies
+from hf_trainkit._trainer.host_copies import LoadedBatches
 from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.lockstep import FirstPassInLockstep, Lockstep
 from hf_trainkit._trainer.ranks import is_distributed
@@ -78,6 +78,22 @@ class Hooks:
         self._unwrap(attributes)
         self._wrappers, self._not_yet_called = {}, None
 
+    def plain_attributes(self) -> dict[str, Any]:
+        """Return the Trainer's attributes as they would be without the hooks."""
+        self._unwrap(attributes := dict(vars(self.trainer)))
+        return attributes
+
+    @contextmanager
+    def lent_to(self, twin: Trainer) -> Iterator[None]:
+        """Give a twin that evaluates for this Trainer hooks of its own, with the same notes."""
+        hooks = Hooks(twin)
+        hooks.notes, hooks.phases = self.notes, [Phase.EVALUATION]
+        hooks.attach()
+        try:
+            yield
+        finally:
+            hooks.detach()
+
     def _wrap(self, names: Iterable[str]) -> None:
         attributes = vars(self.trainer)
         for name in names:
@@ -95,14 +111,8 @@ class Hooks:
                     attributes[name] = wrapper.shadowed
 
     def _subscribers(self, method: str) -> list[Events]:
-        return [
-            callback
-            for callback in callbacks_of(self.trainer)
-            if isinstance(callback, Events)
-            and any(
-                getattr(type(callback), need) is not getattr(Events, need) for need in _METHODS[method][1:]
-            )
-        ]
+        ours = (each for each in callbacks_of(self.trainer) if isinstance(each, Events))
+        return [each for each in ours if overrides(each, _METHODS[method][1:])]
 
     def _call(self, wrapper: "_Wrapper", *args: Any, **kwargs: Any) -> Any:
         trainer, inner, name = self.trainer, wrapper.__wrapped__, wrapper.__name__
@@ -142,10 +152,19 @@ class _Wrapper:
         return self.hooks._call(self, *args, **kwargs)
 
 
+def overrides(callback: Events, events: Iterable[str]) -> bool:
+    return any(getattr(type(callback), event) is not getattr(Events, event) for event in events)
+
+
+def method_of(trainer: Trainer, name: str) -> Call:
+    """Return the method that the Trainer would have without the hooks."""
+    found = getattr(trainer, name)
+    return found.__wrapped__ if isinstance(found, _Wrapper) else found
+
+
 def is_stock(trainer: Trainer, method: str) -> bool:
     """Return whether the method is Trainer's own, neither overridden nor wrapped by the user."""
-    found = getattr(trainer, method)
-    found = found.__wrapped__ if isinstance(found, _Wrapper) else found
+    found = method_of(trainer, method)
     return getattr(found, "__func__", None) is getattr(Trainer, method) and is_known(found)
 
 
@@ -162,9 +181,10 @@ def _evaluate(
     trainer: Trainer, subscribers: list[Events], evaluate: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
     hooks = Hooks.of(trainer)
+    options = dict(zip(("eval_dataset", "ignore_keys"), args, strict=False)) | kwargs
     # Trainer calls `evaluate` again for each set of a dict.
     for subscriber in subscribers if Phase.EVALUATION not in hooks.phases else ():
-        subscriber._before_evaluation(trainer)
+        subscriber._before_evaluation(trainer, options)
     with hooks._in_phase(Phase.EVALUATION):
         return evaluate(*args, **kwargs)
 
@@ -211,9 +231,7 @@ def _fetch(
     **kwargs: Any,
 ) -> Any:
     began = perf_counter()
-    if any(subscriber._reads_batches_on_host for subscriber in subscribers):
-        epoch_iterator = keeping_host_copies(trainer, epoch_iterator)
-    epoch_iterator = timed = _Timed(epoch_iterator)
+    epoch_iterator = timed = LoadedBatches(trainer, epoch_iterator)
     # A subclass's own method might take fewer batches than were drawn for it.
     if _needs_lockstep(subscribers) and type(trainer).get_batch_samples is Trainer.get_batch_samples:
         lockstep = _lockstep(trainer, subscribers, trainer.callback_handler.train_dataloader)
@@ -222,23 +240,6 @@ def _fetch(
     for subscriber in subscribers:
         subscriber._on_batches(trainer, fetched[0], began, timed.seconds)
     return fetched
-
-
-class _Timed:
-    """Times the loader alone: `get_batch_samples` also waits for the other ranks, to count the targets."""
-
-    def __init__(self, batches: Iterator[Any]) -> None:
-        self._batches, self.seconds = batches, 0.0
-
-    def __iter__(self) -> "_Timed":
-        return self
-
-    def __next__(self) -> Any:
-        start = perf_counter()
-        try:
-            return next(self._batches)
-        finally:
-            self.seconds += perf_counter() - start
 
 
 def _needs_lockstep(subscribers: list[Events]) -> bool:

@@ -1,10 +1,13 @@
 """Reading a batch on the CPU after it has moved to a device, without waiting for that device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
-from accelerate.data_loader import DataLoaderShard
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import send_to_device
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Trainer
@@ -15,26 +18,63 @@ from hf_trainkit._trainer.swapping import swapped
 _ORIGINALS = WeakIdKeyDictionary()
 
 
-def keeping_host_copies(trainer: Trainer, batches: Iterator[Any]) -> Iterator[Any]:
-    """Yield the same batches on the same device, but make the move here, where the originals can be kept."""
-    while True:
-        # Before an epoch's first batch this is no loader, or one that somebody left half read.
-        loader = trainer.accelerator.gradient_state.active_dataloader
-        device = loader.device if isinstance(loader, DataLoaderShard) else None
-        try:
-            if device is None or device.type == "cpu" or device != trainer.accelerator.device:
-                yield next(batches)
-                continue
-            with swapped(loader, device=None):
-                batch = next(batches)
-        except StopIteration:
-            return
-        originals = dict(batch) if isinstance(batch, Mapping) else {}  # A BatchEncoding moves in place.
-        moved = send_to_device(batch, device, non_blocking=loader._non_blocking)
-        for name, original in originals.items():
-            if isinstance(original, torch.Tensor) and original.is_cpu:
-                _ORIGINALS[moved[name]] = moved[name]._version, original
-        yield moved
+class LoadedBatches:
+    """The same batches on the same device, but moved here, where the originals can be kept.
+
+    `seconds` is the loader's time alone. The move waits for the device to finish the step before.
+    """
+
+    def __init__(self, trainer: Trainer, batches: Iterator[Any]) -> None:
+        self._trainer, self._batches, self.seconds = trainer, batches, 0.0
+
+    def __iter__(self) -> "LoadedBatches":
+        return self
+
+    def __next__(self) -> Any:
+        accelerator = self._trainer.accelerator
+        # Before an epoch's first batch the active loader is none, or one that somebody left half read.
+        own, active = (
+            self._trainer.callback_handler.train_dataloader,
+            accelerator.gradient_state.active_dataloader,
+        )
+        loaders = [own] if own is active else [own, active]
+        dispatchers = [each for each in loaders if isinstance(each, DataLoaderDispatcher)]
+        movers = [
+            each
+            for each in loaders
+            if isinstance(each, DataLoaderShard) and each.device == accelerator.device
+        ]
+        start, before = perf_counter(), self.seconds
+        with ExitStack() as stack:
+            for loader in movers:
+                stack.enter_context(swapped(loader, device=None))
+            for loader in dispatchers:  # These must move a batch themselves, to send it to the other ranks.
+                stack.enter_context(
+                    swapped(loader, _fetch_batches=partial(self._fetch, loader._fetch_batches))
+                )
+            batch = next(self._batches)
+        loader = accelerator.gradient_state.active_dataloader
+        if loader not in dispatchers:
+            self.seconds = before + perf_counter() - start
+        return _move(batch, loader) if loader in movers else batch
+
+    def _fetch(self, fetch: Callable[[Iterator[Any]], Any], source: Iterator[Any]) -> Any:
+        def draw() -> Any:
+            start = perf_counter()
+            batch = next(source)
+            self.seconds += perf_counter() - start
+            return batch
+
+        return fetch(iter(draw, object()))
+
+
+def _move(batch: Any, loader: Any) -> Any:
+    originals = dict(batch) if isinstance(batch, Mapping) else {}  # A BatchEncoding moves in place.
+    moved = send_to_device(batch, loader.device, non_blocking=loader._non_blocking)
+    for name, original in originals.items():
+        if isinstance(original, torch.Tensor) and original.is_cpu and not moved[name].is_cpu:
+            _ORIGINALS[moved[name]] = moved[name]._version, original
+    return moved
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:

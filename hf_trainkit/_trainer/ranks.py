@@ -4,13 +4,15 @@ import atexit
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainingArguments
 
 from hf_trainkit._log import get_logger
@@ -96,6 +98,35 @@ def raise_on_every_rank(error: BaseException | None) -> None:
     errors = from_every_rank(error)
     if first := error or next(filter(None, errors), None):
         raise first
+
+
+@contextmanager
+def as_only_rank(*, allows_other_groups: bool) -> Iterator[None]:
+    """Run code that may fail on some ranks as if this were the only one, so that it waits for no other."""
+    with ExitStack() as stack:
+        if is_distributed():
+            world = dist.group.WORLD
+            dist.group.WORLD = _group_of_one(world)
+            stack.callback(setattr, dist.group, "WORLD", world)
+            if not allows_other_groups:
+                stack.enter_context(_NoOtherRanks())
+        yield
+
+
+class _NoOtherRanks(TorchDispatchMode):
+    """Refuses the collectives of groups that the code has kept from earlier."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "c10d":
+            group = next(each for each in args if isinstance(each, torch.ScriptObject))
+            if dist.ProcessGroup.unbox(group).size() > 1:
+                raise RuntimeError("it waits for other processes, in a group of its own")
+        return func(*args, **kwargs or {})
+
+
+@lru_cache(maxsize=1)
+def _group_of_one(world: object) -> Any:
+    return dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
 
 
 def _highest_on_device(vote: int, device: torch.device) -> int:

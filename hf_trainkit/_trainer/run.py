@@ -2,8 +2,6 @@
 
 from transformers import Trainer
 
-from hf_trainkit._trainer.stack import running_call
-
 
 def run_folder(trainer: Trainer) -> str:
     """Return the folder of the checkpoints, which each trial of a hyperparameter search has to itself."""
@@ -33,11 +31,6 @@ def generates_while_training(trainer: Trainer) -> bool:
     return any(
         hasattr(trainer.args, name) for name in ("num_generations", "max_completion_length", "max_new_tokens")
     )
-
-
-def is_evaluating(trainer: Trainer) -> bool:
-    """Return whether `evaluate()` is under way, as opposed to `predict()` or a user's own loop."""
-    return bool(running_call(trainer, "evaluate"))
 
 
 def is_new_evaluation(trainer: Trainer, notes: dict[str, object]) -> bool:

@@ -1,74 +1,185 @@
-"""Scoring a dataset with Trainer's own loop, unseen by early stopping and the other callbacks."""
+"""Scoring batches with Trainer's own loop, on a twin of the Trainer, so that the real one notices nothing."""
 
+import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import cache
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers import Trainer
+import torch
+from transformers import Seq2SeqTrainer, Trainer
 
-from hf_trainkit._trainer.stack import running_call
+from hf_trainkit._trainer.aside import model_aside
+from hf_trainkit._trainer.copies import CannotCopy, Copier
+from hf_trainkit._trainer.events import Events, callbacks_of
+from hf_trainkit._trainer.hooks import Hooks, method_of, overrides
+from hf_trainkit._trainer.known import is_known, unknown_hook
+from hf_trainkit._trainer.model import is_compiled, model_of
 from hf_trainkit._trainer.swapping import swapped
 
-# Workers would have to be started for each evaluation, or be kept for good.
-_NO_WORKERS = {
-    "dataloader_num_workers": 0,
-    "dataloader_persistent_workers": False,
-    "dataloader_prefetch_factor": None,
-    "dataloader_multiprocessing_context": None,
+# Trainer's own parts, which may be large, and which its loop only reads.
+_SHARED = {
+    *("train_dataset", "eval_dataset", "data_collator", "processing_class", "_eval_dataloaders"),
+    *("model_wrapped", "deepspeed", "optimizer", "lr_scheduler", "_trial"),
 }
+# The callbacks with these events compute the loss or add to the scores, so the twin has them too.
+_TAKING_PART = ("_around_step", "_around_loss", "_evaluation_logs")
 
 
-@contextmanager
-def side_loader(trainer: Trainer, dataset: Any) -> Iterator[Any]:
-    """Yield a loader that gives every rank equally many batches, and of which nothing stays behind."""
-    accelerator = trainer.accelerator
-    even = replace(accelerator.dataloader_config, dispatch_batches=False, even_batches=True)
-    with swapped(trainer.args, **_NO_WORKERS), swapped(accelerator, dataloader_config=even, _dataloaders=[]):
-        loader: Any = trainer.get_test_dataloader(dataset)
-    try:
-        yield loader
-    finally:
-        while loader in accelerator.gradient_state.dataloader_references:  # after an error in mid-pass
-            loader.end()
+class CannotKeepApart(Exception):
+    """A pass on the side could change the run. The message says why."""
 
 
-def evaluate_aside(
-    trainer: Trainer, loader: Any, prefix: str, compute_metrics: Callable[..., Any] | None
-) -> dict[str, float]:
-    """Return the loss and metrics. Call it on every rank, from inside `evaluate()`."""
-    stand_ins = {
-        "compute_metrics": compute_metrics,
-        "gather_function": trainer.accelerator.gather_for_metrics,
-        "evaluator": None,  # sentence-transformers would run it on its own dev set
-    }
-    with (
-        swapped(
-            trainer.callback_handler, on_prediction_step=lambda *events: events[-1], eval_dataloader=None
-        ),
-        swapped(trainer, **{name: value for name, value in stand_ins.items() if name in vars(trainer)}),
-        _own_trl_metrics(trainer) as collected,
-    ):
-        output = trainer.evaluation_loop(
-            loader,
-            description="Evaluation",
-            prediction_loss_only=True if compute_metrics is None else None,
-            ignore_keys=running_call(trainer, "evaluate").get("ignore_keys"),
-            metric_key_prefix=prefix,
-        )
-    metrics = dict(output.metrics or {})
-    metrics.pop(f"{prefix}_model_preparation_time", None)
-    return metrics | {f"{prefix}_{name}": fmean(values) for name, values in collected.items() if values}
+class SideBatch(NamedTuple):
+    inputs: dict[str, Any]
+    rows: int
+    can_be_cut: bool
+
+
+class SideLoader:
+    """Accelerate asks the active loader whether to drop gathered rows. Training's may say so, and this never."""
+
+    remainder = 0
+
+    def __init__(self, batches: list[SideBatch]) -> None:
+        self._batches, self.end_of_dataloader, self.rows = batches, False, 0
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self._batches:
+            self.rows, self.end_of_dataloader = batch.rows, batch is self._batches[-1]
+            yield map_tensors(torch.clone, batch.inputs)  # `compute_loss` may edit it
+
+
+class SideEvaluation:
+    """One evaluation on a twin that has its own copy of what the Trainer holds. Raises CannotKeepApart."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        for name in ("evaluation_loop", "prediction_step"):
+            if not is_library_method(trainer, name):
+                raise CannotKeepApart(f"the Trainer has its own {name}, which may collect what it sees")
+        self._trainer, self._twin = trainer, object.__new__(Trainer)
+        state = copy.copy(trainer.state)
+        state.log_history = list(state.log_history)
+        parts = (trainer.args, trainer.control, trainer.callback_handler)
+        copier = Copier((trainer, self._twin), (trainer.state, state), *((p, copy.copy(p)) for p in parts))
+        attributes = _class_attributes(type(trainer)) | Hooks.of(trainer).plain_attributes()
+        has_own_loss = not is_library_method(trainer, "compute_loss")
+        for name in attributes.keys() - _SHARED:
+            try:
+                attributes[name] = copier.copy_of(attributes[name])
+            except CannotCopy as error:
+                is_loss = name == "compute_loss_func"
+                if is_loss or (has_own_loss and name not in ("compute_metrics", "evaluator")):
+                    raise CannotKeepApart(
+                        f"the loss may write to the Trainer's {name}, which cannot be copied: {error}"
+                    ) from None
+        if "compute_loss" in attributes and not inspect.ismethod(attributes["compute_loss"]):
+            raise CannotKeepApart("compute_loss was replaced on the Trainer, and not in a subclass")
+        self._modules = torch.nn.ModuleList([model_of(trainer), *copier.modules])
+        if hook := unknown_hook(self._modules):
+            raise CannotKeepApart(f"{hook} may remember what it sees")
+        vars(self._twin).update(attributes)
+        self.compute_metrics: Callable[..., Any] | None = self._twin.compute_metrics
+
+    def run(self, batches: list[SideBatch], prefix: str, options: Mapping[str, Any]) -> dict[str, float]:
+        """Return the loss and the metrics. `options` are those of `evaluate()`. Every rank must get here."""
+        trainer, twin, loader = self._trainer, self._twin, SideLoader(batches)
+        loading = trainer.accelerator.gradient_state
+        with ExitStack() as stack:
+            twin.__class__ = type(trainer)
+            stack.callback(setattr, twin, "__class__", Trainer)  # or a subclass's `__del__` would run
+            self._set_up_twin(loader, options)
+            stack.enter_context(Hooks.of(trainer).lent_to(twin))
+            stack.enter_context(model_aside(self._modules, trainer.args.device))
+            if is_compiled(trainer.model_wrapped):  # New shapes would change what is compiled for training.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            loading._add_dataloader(loader)
+            stack.callback(loading._remove_dataloader, loader)
+            collected = _fresh_trl_metrics(twin)
+            output = twin.evaluation_loop(
+                loader,  # type: ignore[arg-type]
+                description="Evaluation",
+                prediction_loss_only=True if self.compute_metrics is None else None,
+                ignore_keys=options.get("ignore_keys"),
+                metric_key_prefix=prefix,
+            )
+        metrics = dict(output.metrics or {})
+        metrics.pop(f"{prefix}_model_preparation_time", None)
+        return metrics | {f"{prefix}_{name}": fmean(values) for name, values in collected.items() if values}
+
+    def _set_up_twin(self, loader: SideLoader, options: Mapping[str, Any]) -> None:
+        trainer, twin, args = self._trainer, self._twin, self._trainer.args
+        ours = [each for each in callbacks_of(trainer) if isinstance(each, Events)]
+
+        def call_event(event: str, *_: Any, **__: Any) -> Any:
+            for callback in ours if event == "on_prediction_step" else ():  # The stall watchdog needs these.
+                callback.on_prediction_step(args, trainer.state, trainer.control)
+            return twin.control
+
+        def gather(values: Any) -> Any:
+            # Trainer repeats the loss for each row of a full batch, and any of these may be short.
+            is_loss = isinstance(values, torch.Tensor) and values.shape == (args.eval_batch_size,)
+            return trainer.gather_function(values[: loader.rows] if is_loss else values)
+
+        taking_part = [each for each in ours if overrides(each, _TAKING_PART)]
+        vars(twin.callback_handler).update(callbacks=taking_part, call_event=call_event)
+        vars(twin).update(compute_metrics=self.compute_metrics, gather_function=gather)
+        if hasattr(twin, "evaluator"):
+            twin.evaluator = None  # sentence-transformers would run it on its own dev set
+        if not is_library_method(trainer, "evaluate"):
+            twin.optimizer = None  # A schedule-free one moves the weights, which this `evaluate` may not do.
+            options = getattr(trainer, "_gen_kwargs", {})
+        if isinstance(twin, Seq2SeqTrainer):
+            twin._gen_kwargs = _generation_options(twin, options)
+
+
+def is_library_method(trainer: Trainer, name: str) -> bool:
+    code = getattr(method_of(trainer, name), "__func__", None)
+    module = getattr(code, "__globals__", {}).get("__name__", "")
+    return is_known(code) or module.startswith("sentence_transformers.")
 
 
 def log_aside(trainer: Trainer, metrics: dict[str, float]) -> None:
-    """Log without taking up the metrics, or the request to log, that are waiting for Trainer's own log."""
-    with _own_trl_metrics(trainer), swapped(trainer.control, should_log=False):
-        trainer.log(metrics)
+    """Log past a subclass's `log`, which may hand over and reset what it has collected for the next one."""
+    with swapped(trainer.control, should_log=False):
+        Trainer.log(trainer, metrics)
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Return new containers with each tensor changed."""
+    if isinstance(value, Mapping):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(change, item) for item in value)
+    return change(value) if isinstance(value, torch.Tensor) else copy.copy(value)
+
+
+def _class_attributes(kind: type) -> dict[str, Any]:
+    """Return the data in the bodies of the user's classes, such as `seen = []`."""
+    names = {name for base in kind.__mro__ if not is_known(base) for name in vars(base)}
+    found = {
+        name: inspect.getattr_static(kind, name) for name in names if not name.startswith(("__", "_abc"))
+    }
+    return {name: value for name, value in found.items() if not hasattr(value, "__get__")}
+
+
+def _fresh_trl_metrics(twin: Any) -> dict[str, list[float]]:
+    """Return where TRL's `compute_loss` will collect its metrics of the evaluation."""
+    fresh: dict[str, list[float]] = defaultdict(list)
+    if any(base.__module__.startswith("trl.") for base in type(twin).__mro__):
+        twin._metrics = {"train": defaultdict(list), "eval": fresh}
+    return fresh
+
+
+def _generation_options(trainer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what `Seq2SeqTrainer.evaluate` would give to `generate`."""
+    own = ("eval_dataset", "ignore_keys", "metric_key_prefix")
+    given = {name: value for name, value in options.items() if name not in own and value is not None}
+    length = None if "max_new_tokens" in given else trainer.args.generation_max_length
+    return {"max_length": length, "num_beams": trainer.args.generation_num_beams} | given
 
 
 def own_attributes(trainer: Trainer) -> set[str]:
@@ -80,13 +191,3 @@ def own_attributes(trainer: Trainer) -> set[str]:
 def _names_in_trainers_code() -> set[str]:
     methods = (inspect.unwrap(member) for member in vars(Trainer).values() if inspect.isfunction(member))
     return {name for method in methods for name in method.__code__.co_names}
-
-
-@contextmanager
-def _own_trl_metrics(trainer: Trainer) -> Iterator[dict[str, list[float]]]:
-    """TRL collects metrics in compute_loss, and adds them to whatever is logged next."""
-    fresh: dict[str, dict[str, list[float]]] = {"train": defaultdict(list), "eval": defaultdict(list)}
-    present = getattr(trainer, "_metrics", None)
-    is_trl = isinstance(present, dict) and present.keys() == fresh.keys()
-    with swapped(trainer, **{"_metrics": fresh} if is_trl else {}):
-        yield fresh["eval"]

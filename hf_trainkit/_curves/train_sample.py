@@ -1,0 +1,76 @@
+"""A fixed sample of training's own batches, kept on the host."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from hf_trainkit._trainer.host_copies import on_host
+from hf_trainkit._trainer.ranks import gather_between_cpus
+from hf_trainkit._trainer.side_evaluation import SideBatch, map_tensors
+
+_MOST_BYTES = 2**28  # on each rank, which matters for pictures and sound
+
+
+class TrainSample:
+    """Takes this rank's share of `rows` from the batches that it is shown, until it is fixed."""
+
+    def __init__(self, rows: int, batch_size: int, args: TrainingArguments) -> None:
+        self._args, self._batch_size = args, batch_size
+        self._missing_rows, self._spare_bytes = self._share_of(rows), _MOST_BYTES
+        self._has_plain_rows = False
+        self.batches: list[SideBatch] = []
+        self.is_fixed = False
+
+    def add(self, batch: Any) -> None:
+        """Keep a copy, cut to the eval batch size, which is what is known to fit the device."""
+        if self.is_fixed or min(self._missing_rows, self._spare_bytes) <= 0:
+            return
+        if not isinstance(batch, Mapping):
+            raise TypeError("its batches are not the model's inputs, as where the Trainer generates them")
+        inputs = map_tensors(self._keep, dict(batch))
+        rows, size = _rows_of(inputs), self._args.eval_batch_size
+        # Packed rows, and pairs that are stacked as in DPO, do not have the batch's size. They stay whole.
+        self._has_plain_rows |= rows == self._batch_size
+        if rows is None or rows > self._batch_size or not self._has_plain_rows:
+            self.batches.append(SideBatch(inputs, self._batch_size, can_be_cut=False))
+        else:
+            self.batches += [_cut(inputs, first, min(first + size, rows)) for first in range(0, rows, size)]
+        self._missing_rows -= rows if rows and self.batches[-1].can_be_cut else self._batch_size
+
+    def fix(self, most_rows: int) -> None:
+        """Keep what all ranks have alike, since Trainer gathers each batch. Every rank must get here."""
+        shapes = [(batch.rows, batch.can_be_cut) for batch in self.batches]
+        ranks = gather_between_cpus(shapes, self._args)
+        kept, room = list[SideBatch](), self._share_of(most_rows)
+        for batch, *alike in zip(self.batches, *ranks, strict=False):
+            if room <= 0 or len(set(alike)) > 1 or (kept and batch.rows > room and not batch.can_be_cut):
+                break
+            kept.append(_cut(batch.inputs, 0, min(batch.rows, room)) if batch.can_be_cut else batch)
+            room -= batch.rows
+        self.batches, self.is_fixed = kept, True
+
+    def _share_of(self, rows: int) -> int:
+        return max(rows // self._args.world_size, 1)
+
+    def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._spare_bytes -= tensor.numel() * tensor.element_size()
+        return on_host(tensor).detach().clone()
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0
+
+
+def _rows_of(inputs: dict[str, Any]) -> int | None:
+    """Return the length that all columns have, if there is one."""
+    lengths = {
+        None if isinstance(each, Mapping) else len(each) for each in inputs.values() if _has_rows(each)
+    }
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _cut(inputs: dict[str, Any], first: int, end: int) -> SideBatch:
+    rows = {name: value[first:end] if _has_rows(value) else value for name, value in inputs.items()}
+    return SideBatch(rows, end - first, can_be_cut=True)
