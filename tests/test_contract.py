@@ -213,9 +213,11 @@ def test_on_two_ranks_nothing_changes_hangs_or_is_blamed_on_the_wrong_rank(tmp_p
     assert one == {
         "dispatched stream": usual,
         "sharded stream": usual,
-        "uneven stream": usual | {"rows": [150]},
+        "uneven stream": usual | {"rows": [16]},
         "workers": usual,
         "a log on rank 0": usual,
         "a failure on rank 1": usual | {"sampled": []},
+        "metrics that wait for rank 0": usual,
+        "metrics in a group of their own": usual,
         "world_size": 2,
     }

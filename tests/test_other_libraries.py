@@ -52,7 +52,7 @@ def trl_trainer(kind, folder, callbacks, long_at=None, mixin=object, **arguments
 
 
 @pytest.mark.parametrize("kind", ["DPO", "Reward", "GRPO"])
-def test_observers_change_neither_the_weights_nor_trls_own_metrics(tmp_path, kind):
+def test_observers_change_neither_the_weights_nor_trls_own_metrics(tmp_path, kind, caplog):
     def outcome(callbacks):
         (trainer := trl_trainer(kind, tmp_path, callbacks)).train()
         entries = (entry for entry in trainer.state.log_history if "train_sample_loss" not in entry)
@@ -63,7 +63,8 @@ def test_observers_change_neither_the_weights_nor_trls_own_metrics(tmp_path, kin
     (plain, expected), (watched, history) = outcome([]), outcome(OBSERVERS)
     assert same_weights(plain.model, watched.model)
     assert history == expected
-    assert steps(logged(watched.state.log_history, "train_sample_loss")) == [2, 4]
+    assert steps(logged(watched.state.log_history, "train_sample_loss")) == ([] if kind == "GRPO" else [2, 4])
+    assert ("as when it generates them" in caplog.text) == (kind == "GRPO")
 
 
 @pytest.mark.parametrize(

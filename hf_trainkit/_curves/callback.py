@@ -10,6 +10,7 @@ from transformers import Trainer, TrainerControl, TrainerState, TrainingArgument
 from hf_trainkit._curves.pitfalls import tell_of_missing_loss, tell_of_settings
 from hf_trainkit._history.history import History
 from hf_trainkit._history.points import Point, as_number, evaluation_prefix, is_closing_summary
+from hf_trainkit._log import note_swallowed
 from hf_trainkit._sinks.run_file import keep_run, note_settings
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.subscriber import Subscriber
@@ -159,6 +160,7 @@ class CurveCallback(Subscriber):
         try:
             yield
         except Exception as error:
+            note_swallowed(error)
             self._warn(self._on_failure(error), about="failure")
 
 

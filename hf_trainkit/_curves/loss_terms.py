@@ -12,6 +12,7 @@ import torch
 from transformers import Trainer
 
 from hf_trainkit._curves.terms import Sums, TermTotals, scalar_terms
+from hf_trainkit._log import note_swallowed
 from hf_trainkit._trainer.aside import model_aside
 from hf_trainkit._trainer.averaging import devices_sharing_the_count, rows_that_count, share_of_step
 from hf_trainkit._trainer.events import Batch
@@ -95,6 +96,7 @@ class LossTermsCallback(Subscriber):
                 is_the_loss = devices > 1 and term.data_ptr() == batch.loss.data_ptr()
                 totals.add(name, term.detach().float().mean() / (devices if is_the_loss else 1), weight)
         except Exception as error:
+            note_swallowed(error)
             self._warn(f"LossTermsCallback cannot read the model's output ({error!r}).", about="output")
             return
         watch, args = self._watch(trainer), trainer.args
@@ -110,13 +112,15 @@ class LossTermsCallback(Subscriber):
                 sums[name] = Sums(*map(sum, zip(sums.get(name, (0, 0, 0)), more, strict=True)))
         if sums and on_any_rank(watch.undecided is not None, trainer.args):
             batch, watch.undecided = watch.undecided, None
-            can_try = not on_any_rank(batch is None or is_sharded(trainer), trainer.args)
+            hook = unknown_hook(model_of(trainer))
+            can_try = not on_any_rank(batch is None or bool(hook) or is_sharded(trainer), trainer.args)
             tried = attempt_together(
                 lambda: _parts(trainer, batch) if batch and can_try else {}, trainer.args
             )
-            if isinstance(tried, Exception):
+            if isinstance(tried, Exception) or hook:
+                reason = f"{hook} may remember what it sees" if hook else repr(tried)
                 self._warn(
-                    f"LossTermsCallback could not try the model ({tried!r}), so it takes the terms to be "
+                    f"LossTermsCallback could not try the model ({reason}), so it takes the terms to be "
                     "divided by num_items_in_batch, as the loss is.",
                     level=logging.INFO,
                 )
@@ -129,8 +133,6 @@ class LossTermsCallback(Subscriber):
 def _parts(trainer: Trainer, batch: Batch) -> dict[str, bool]:
     """Tell for each term whether the model divides it by num_items_in_batch, by trying two counts."""
     model = model_of(trainer)
-    if hook := unknown_hook(model):
-        raise RuntimeError(f"{hook} may remember what it sees")
 
     def terms_for(count: int) -> dict[str, torch.Tensor]:
         given = {"num_items_in_batch": torch.tensor(count, device=batch.loss.device)}

@@ -2,16 +2,18 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import Trainer
+from transformers.trainer_utils import has_length
 
 from hf_trainkit._curves.train_sample import TrainSample
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN_SAMPLE
+from hf_trainkit._log import note_swallowed
 from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.events import Events, callbacks_of
 from hf_trainkit._trainer.hooks import Hooks
@@ -20,7 +22,6 @@ from hf_trainkit._trainer.ranks import (
     attempt_together,
     gather_between_cpus,
     is_distributed,
-    on_any_rank,
 )
 from hf_trainkit._trainer.run import is_new_evaluation, post_processes_predictions
 from hf_trainkit._trainer.sharding import is_sharded
@@ -37,6 +38,7 @@ class _Run:
     first_epoch: float
     obstacle: str = ""  # why nothing is scored
     metrics_failed: bool = False
+    evaluated_rows: dict[str, int] = field(default_factory=dict)  # by prefix
     evaluations: dict[str, object] = field(default_factory=dict)
 
 
@@ -72,11 +74,20 @@ class TrainMetricsCallback(Subscriber):
                 for batch in batches:
                     run.sample.add(batch)
             except Exception as error:
-                run.obstacle = f"it cannot keep what training loads: {error}"
+                run.obstacle = _obstacle(error)
+
+    def _on_rows_evaluated(self, trainer: Trainer, prefix: str, rows: int) -> None:
+        if run := Hooks.of(trainer).notes.get(self):
+            run.evaluated_rows[prefix] = rows
 
     def _before_evaluation(self, trainer: Trainer, options: dict[str, Any]) -> None:
         """The sample goes first, so that whatever `compute_metrics` or a log leaves is about the eval set."""
         run = Hooks.of(trainer).notes.get(self)
+        if not run and trainer.train_dataset is not None:
+            self._warn(
+                "TrainMetricsCallback samples training's batches, and so has none before train().",
+                level=logging.INFO,
+            )
         # A user may call an `evaluate` of their own on one rank alone.
         is_on_every_rank = trainer.control.should_evaluate or is_library_method(trainer, "evaluate")
         if not run or (is_distributed() and not is_on_every_rank):
@@ -91,17 +102,21 @@ class TrainMetricsCallback(Subscriber):
                     stack.enter_context(callback._around_sample(trainer))
             stack.enter_context(preserved_random_state(trainer.args.device))
             if not run.sample.is_fixed:
-                run.sample.fix(self._most_rows(trainer, options))
+                if (most_rows := self._most_rows(trainer, run, options)) is None:
+                    return
+                run.sample.fix(most_rows)
             if metrics := self._score(trainer, run, options):
                 log_aside(trainer, metrics)
 
-    def _most_rows(self, trainer: Trainer, options: dict[str, Any]) -> int:
+    def _most_rows(self, trainer: Trainer, run: _Run, options: dict[str, Any]) -> int | None:
+        """Return None until an eval set that has no length has been read once."""
         given = options.get("eval_dataset")
         held_out = trainer.eval_dataset if given is None or isinstance(given, str) else given
         sets: list[Any] = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
-        if self._fits_eval_set and all(isinstance(rows, Sized) for rows in sets):
-            return min(self.num_examples, sum(map(len, sets)))
-        return self.num_examples
+        if not self._fits_eval_set or held_out is None:
+            return self.num_examples
+        sizes = [*map(len, sets)] if all(map(has_length, sets)) else run.evaluated_rows.values()
+        return min(self.num_examples, sum(sizes)) if sizes else None
 
     def _score(self, trainer: Trainer, run: _Run, options: dict[str, Any]) -> dict[str, float]:
         """Every rank must get here."""
@@ -112,9 +127,10 @@ class TrainMetricsCallback(Subscriber):
                 lambda: evaluation.run(run.sample.batches, TRAIN_SAMPLE, options), trainer.args
             )
             if not isinstance(metrics, Exception):
-                # Only the main rank's scores are drawn. Another's may fail for want of its collectives.
-                has_failed = run.metrics_failed and trainer.is_world_process_zero()
-                run.metrics_failed = on_any_rank(has_failed, trainer.args)
+                # The main rank's scores count. Another's may have failed for want of its collectives.
+                metrics, run.metrics_failed = gather_between_cpus(
+                    (metrics, run.metrics_failed), trainer.args
+                )[0]
                 return metrics
             run.obstacle = f"it could not score its sample ({metrics!r})"
         self._warn(f"TrainMetricsCallback logs nothing, because {run.obstacle}. {_OTHER_WAY}", about="sample")
@@ -126,7 +142,7 @@ class TrainMetricsCallback(Subscriber):
                 raise CannotKeepApart("it has seen no training batches that are alike on all processes")
             evaluation = SideEvaluation(trainer)
         except Exception as error:
-            run.obstacle = str(error) if isinstance(error, CannotKeepApart) else f"it failed ({error!r})"
+            run.obstacle = _obstacle(error)
             return None
         if score := evaluation.compute_metrics:
             if reason := _why_no_metrics(trainer, score):
@@ -151,6 +167,7 @@ class TrainMetricsCallback(Subscriber):
                     scores = None if run.metrics_failed else compute_metrics(*args, **kwargs)
                 return dict(scores) if isinstance(scores, Mapping) else {}
             except Exception as error:
+                note_swallowed(error)
                 run.metrics_failed = True
                 self._warn(
                     "TrainMetricsCallback logs only the loss, because compute_metrics failed on training "
@@ -160,6 +177,13 @@ class TrainMetricsCallback(Subscriber):
                 return {}
 
         return score
+
+
+def _obstacle(error: Exception) -> str:
+    if isinstance(error, CannotKeepApart):
+        return str(error)
+    note_swallowed(error)
+    return f"it failed ({error!r})"
 
 
 def _why_no_metrics(trainer: Trainer, copied: Callable[..., Any]) -> str | None:

@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 
 from hf_trainkit._trainer.host_copies import on_host
 from hf_trainkit._trainer.ranks import gather_between_cpus
-from hf_trainkit._trainer.side_evaluation import SideBatch, map_tensors
+from hf_trainkit._trainer.side_evaluation import CannotKeepApart, SideBatch, map_tensors
 
 _MOST_BYTES = 2**28  # on each rank, which matters for pictures and sound
 
@@ -28,7 +28,7 @@ class TrainSample:
         if self.is_fixed or min(self._missing_rows, self._spare_bytes) <= 0:
             return
         if not isinstance(batch, Mapping):
-            raise TypeError("its batches are not the model's inputs, as where the Trainer generates them")
+            raise CannotKeepApart("the Trainer makes the model's inputs itself, as when it generates them")
         inputs = map_tensors(self._keep, dict(batch))
         rows, size = _rows_of(inputs), self._args.eval_batch_size
         # Packed rows, and pairs that are stacked as in DPO, do not have the batch's size. They stay whole.
@@ -42,8 +42,8 @@ class TrainSample:
     def fix(self, most_rows: int) -> None:
         """Keep what all ranks have alike, since Trainer gathers each batch. Every rank must get here."""
         shapes = [(batch.rows, batch.can_be_cut) for batch in self.batches]
-        ranks = gather_between_cpus(shapes, self._args)
-        kept, room = list[SideBatch](), self._share_of(most_rows)
+        ranks, limits = zip(*gather_between_cpus((shapes, most_rows), self._args), strict=True)
+        kept, room = list[SideBatch](), self._share_of(min(limits))
         for batch, *alike in zip(self.batches, *ranks, strict=False):
             if room <= 0 or len(set(alike)) > 1 or (kept and batch.rows > room and not batch.can_be_cut):
                 break

@@ -13,7 +13,7 @@ from hf_trainkit._curves.callback import CurveCallback, Start
 from hf_trainkit._history.points import CURVE, Point
 from hf_trainkit._history.series import Series
 from hf_trainkit._history.settings import public_settings
-from hf_trainkit._log import get_logger
+from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._sinks.wandb import WandbSink, active_run, is_offline
 from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.events import callbacks_of
@@ -112,6 +112,7 @@ class CombinedWandbCallback(CurveCallback):
         except Exception as error:
             if not run_id:
                 raise
+            note_swallowed(error)
             # A run that was deleted from W&B must not keep its checkpoint from resuming.
             logger.warning("W&B cannot continue run %s (%s), so a new one starts.", run_id, error)
             run = start()

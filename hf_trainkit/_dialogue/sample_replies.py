@@ -7,7 +7,7 @@ from transformers import Trainer
 
 from hf_trainkit._dialogue.generation import Replier, Reply, Turn
 from hf_trainkit._errors import InputError
-from hf_trainkit._log import get_logger
+from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._sinks.text import tensorboard_for_text
 from hf_trainkit._sinks.wandb import WandbSink, active_run, uploads_event_files
 from hf_trainkit._text import printable
@@ -86,7 +86,10 @@ class SampleRepliesCallback(Subscriber):
         elif trainer.is_world_process_zero():
             try:
                 replies = self._generate(trainer)
+            except InputError as error:  # such as a model that cannot chat
+                replies = error
             except Exception as error:
+                note_swallowed(error)
                 replies = error
         if isinstance(replies, Exception):
             self._warn(
@@ -115,6 +118,7 @@ class SampleRepliesCallback(Subscriber):
             with tensorboard_for_text(trainer, is_private=True) as sink:
                 sink.write_text(TAG, shareable if uploads_event_files() else whole, step)
         except Exception as error:
+            note_swallowed(error)
             self._warn(f"Cannot write the replies to TensorBoard ({error}). The run goes on.", about="text")
         if self.to_wandb:
             self._send_to_wandb(replies, step)
@@ -131,6 +135,7 @@ class SampleRepliesCallback(Subscriber):
         try:
             WandbSink(run).write_table(TAG, ("step", "prompt", "reply", "stopped"), rows, step)
         except Exception as error:
+            note_swallowed(error)
             self._warn(f"Cannot write the replies to W&B ({error}). The run goes on.", about="wandb")
 
     def _transcript(self, replies: list[Reply]) -> str:

@@ -199,6 +199,9 @@ class TrainingHealthCallback(Subscriber):
         if watch := self._current(state):
             watch.beat(stall.PAUSE)
 
+    def _on_sample_batch(self, trainer: Trainer) -> None:
+        self.on_prediction_step(trainer.args, trainer.state)
+
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_trainkit._log import get_logger
+from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._report.page import REPORT_FILE, notebook_view, summarize_as_logged, write_page
 from hf_trainkit._sinks.run_file import keep_run
 from hf_trainkit._trainer.aside import preserved_random_state
@@ -93,6 +93,7 @@ class ReportCallback(Subscriber):
             with preserved_random_state(trainer.args.device):
                 yield
         except Exception as error:
+            note_swallowed(error)
             self._warn(
                 f"The run's report could not be made ({error!r}). The run is not affected, and "
                 "`hf-trainkit report` can make it later.",

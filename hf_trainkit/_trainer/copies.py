@@ -1,14 +1,15 @@
 """Copies for side work to write to, so that counters and accumulators keep what training gave them."""
 
 import copy
+import inspect
 import logging
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from enum import Enum
-from functools import partial
+from functools import partial, update_wrapper
 from numbers import Number
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import datasets
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from hf_trainkit._trainer.known import is_known
+from hf_trainkit._trainer.known import cell_contents, is_known
 
 _MOST_ITEMS, _MOST_BYTES = 2**18, 2**28
 _VALUES = (type(None), Number, str, bytes, range, frozenset, Enum, PurePath, np.generic, datasets.Dataset)
@@ -29,9 +30,9 @@ class CannotCopy(Exception):
 
 
 class Copier:
-    """Copies containers, arrays and plain objects. Unlike `deepcopy`, it runs none of their code.
+    """Copies containers, arrays, closures and plain objects. Unlike `deepcopy`, it runs none of their code.
 
-    Functions and the libraries' objects are shared. So are torch modules, which it lists for `model_aside`.
+    Globals and the libraries' objects are shared. So are torch modules, which it lists for `model_aside`.
     """
 
     def __init__(self, *stand_ins: tuple[object, object]) -> None:
@@ -55,6 +56,8 @@ class Copier:
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         kind = type(value)
+        if kind is FunctionType and value.__closure__ and not is_known(value):
+            return self._closure(value)
         if issubclass(kind, _VALUES + _CODE):
             return value
         if isinstance(value, torch.nn.Module):
@@ -86,9 +89,18 @@ class Copier:
             and not hasattr(kind, "__del__")
         ):
             twin = self._note(value, kind.__new__(kind))
-            vars(twin).update(self._container(vars(value)))
+            vars(twin).update(self._container(class_attributes(kind) | vars(value)))
             return twin
         raise CannotCopy(f"it holds a {kind.__name__}")
+
+    def _closure(self, function: Any) -> Any:
+        cells = tuple(CellType() for _ in function.__closure__)
+        twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        self._note(function, update_wrapper(twin, function))
+        for cell, original in zip(cells, function.__closure__, strict=True):
+            cell.cell_contents = self._copy(cell_contents(original))
+        return twin
 
     def _container(self, value: Any) -> Any:
         self._count(items=len(value))
@@ -106,3 +118,12 @@ class Copier:
         self._items, self._bytes = self._items + items, self._bytes + size
         if self._items > _MOST_ITEMS or self._bytes > _MOST_BYTES:
             raise CannotCopy("it is too large")
+
+
+def class_attributes(kind: type) -> dict[str, Any]:
+    """Return the data in the bodies of the user's classes, such as `seen = []`."""
+    names = {name for base in kind.__mro__ if not is_known(base) for name in vars(base)}
+    found = {
+        name: inspect.getattr_static(kind, name) for name in names if not name.startswith(("__", "_abc"))
+    }
+    return {name: value for name, value in found.items() if not hasattr(value, "__get__")}

@@ -51,10 +51,16 @@ class Events(TrainerCallback):
         """Return a context for the scoring of the training sample, in which events name a twin Trainer."""
         return nullcontext()
 
+    def _on_sample_batch(self, trainer: Trainer) -> None:
+        """A batch of the training sample was scored. `on_prediction_step` does not come for these."""
+
     def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
         """The loop of `evaluate()` or `predict()` is about to start."""
 
     def _on_evaluation_end(self, prefix: str) -> None: ...
+
+    def _on_rows_evaluated(self, trainer: Trainer, prefix: str, rows: int) -> None:
+        """The loop has ended after this many rows, which for a stream may be this rank's alone."""
 
     def _evaluation_logs(self, trainer: Trainer) -> dict[str, float]:
         """The loop has ended. Return values, named without a prefix, to add to its metrics."""

@@ -211,6 +211,7 @@ def _evaluation_loop(
     output = loop(dataloader, *args, **kwargs)
     for subscriber in subscribers:
         subscriber._on_evaluation_end(prefix)
+        subscriber._on_rows_evaluated(trainer, prefix, getattr(output, "num_samples", None) or 0)
     logs = {f"{prefix}_{k}": v for each in subscribers for k, v in each._evaluation_logs(trainer).items()}
     if logs and isinstance(output.metrics, dict):
         added = {key: value for key, value in logs.items() if key not in output.metrics}
@@ -341,6 +342,7 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
         _evaluation_loop,
         "_on_evaluation_begin",
         "_on_evaluation_end",
+        "_on_rows_evaluated",
         "_evaluation_logs",
         "_loader_errors",
     ),

@@ -35,7 +35,7 @@ def _is_known(code: Any, seen: dict[int, object]) -> bool:
         name = code.__globals__.get("__name__")
         is_at_home = getattr(sys.modules.get(name or ""), "__dict__", None) is code.__globals__
         is_own = is_at_home and _package(name) in _LIBRARIES | _PLUMBING
-        inside = [*map(_contents, code.__closure__ or ())]
+        inside = [*map(cell_contents, code.__closure__ or ())]
     elif isinstance(code, partial):
         is_own, inside = _is_known(code.func, seen), [*code.args, *code.keywords.values()]
     else:
@@ -45,7 +45,7 @@ def _is_known(code: Any, seen: dict[int, object]) -> bool:
     return is_own and all(_is_known(call, seen) for call in calls)
 
 
-def _contents(cell: CellType) -> object:
+def cell_contents(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # The variable has no value yet.

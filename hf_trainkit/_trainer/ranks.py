@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainingArguments
 
-from hf_trainkit._log import get_logger
+from hf_trainkit._log import get_logger, note_swallowed
 
 logger = get_logger(__name__)
 
@@ -52,21 +52,35 @@ def on_any_rank(flag: bool, args: TrainingArguments) -> bool:
     return bool(highest_vote(int(flag), args))
 
 
+class _FailedElsewhere(RuntimeError):
+    pass
+
+
+def stop_if_another_failed(args: TrainingArguments) -> None:
+    """Call this in the work of `attempt_together` before a collective, which a failed rank would miss."""
+    if on_any_rank(False, args):
+        raise _FailedElsewhere("it failed on another rank")
+
+
 def attempt_together(work: Callable[[], T], args: TrainingArguments) -> T | Exception:
     """Do `work`, which may use collectives. Every rank gets its result, or every rank gets an error.
 
-    If it fails on some ranks while the others wait for them inside it, nothing can go on, and this raises.
+    If it fails on some ranks while the others wait in a collective, nothing can go on, and this raises.
     """
     on_any_rank(False, args)  # The ranks start together, so that the wait below measures only the work.
     try:
         result = work()
+        stop_if_another_failed(args)
+    except _FailedElsewhere as error:
+        return error
     except Exception as error:
+        note_swallowed(error)
         try:
             highest_vote(1, args, _PATIENCE_SECONDS)
         except RuntimeError:
             raise error from None
         return error
-    return RuntimeError("it failed on another rank") if on_any_rank(False, args) else result
+    return result
 
 
 def is_waiting_for_ranks(files: list[str]) -> bool:
@@ -88,7 +102,7 @@ def gather_between_cpus(value: T, args: TrainingArguments) -> list[T]:
     if not is_distributed():
         return [value]
     values: list[Any] = [value] * dist.get_world_size()
-    if on_any_rank(bool(value), args):  # The vote has the patience that the group lacks.
+    if on_any_rank(bool(value), args):  # The vote may wait longer than the group's timeout allows.
         dist.all_gather_object(values, value, _host_group(dist.group.WORLD, args.device))
     return values
 
@@ -143,6 +157,7 @@ def _host_group(world: object, device: torch.device) -> Any:
     try:
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=_PATIENCE_SECONDS))
     except RuntimeError as error:
+        note_swallowed(error)
         logger.info("Gloo cannot connect (%s), so the ranks agree on their devices, which is slower.", error)
         group = None
     return None if _highest_on_device(group is None, device) else group

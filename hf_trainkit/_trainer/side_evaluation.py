@@ -13,17 +13,19 @@ import torch
 from transformers import Seq2SeqTrainer, Trainer
 
 from hf_trainkit._trainer.aside import model_aside
-from hf_trainkit._trainer.copies import CannotCopy, Copier
+from hf_trainkit._trainer.copies import CannotCopy, Copier, class_attributes
 from hf_trainkit._trainer.events import Events, callbacks_of
 from hf_trainkit._trainer.hooks import Hooks, method_of, overrides
 from hf_trainkit._trainer.known import is_known, unknown_hook
 from hf_trainkit._trainer.model import is_compiled, model_of
+from hf_trainkit._trainer.ranks import stop_if_another_failed
 from hf_trainkit._trainer.swapping import swapped
 
 # Trainer's own parts, which may be large, and which its loop only reads.
 _SHARED = {
     *("train_dataset", "eval_dataset", "data_collator", "processing_class", "_eval_dataloaders"),
-    *("model_wrapped", "deepspeed", "optimizer", "lr_scheduler", "_trial"),
+    *("model_wrapped", "deepspeed", "optimizer", "lr_scheduler"),
+    *("model_init", "compute_objective", "hp_space", "hp_name", "_trial"),
 }
 # The callbacks with these events compute the loss or add to the scores, so the twin has them too.
 _TAKING_PART = ("_around_step", "_around_loss", "_evaluation_logs")
@@ -40,7 +42,7 @@ class SideBatch(NamedTuple):
 
 
 class SideLoader:
-    """Accelerate asks the active loader whether to drop gathered rows. Training's may say so, and this never."""
+    """Stands in as Accelerate's active loader, since training's might have it drop gathered rows."""
 
     remainder = 0
 
@@ -65,9 +67,11 @@ class SideEvaluation:
         state.log_history = list(state.log_history)
         parts = (trainer.args, trainer.control, trainer.callback_handler)
         copier = Copier((trainer, self._twin), (trainer.state, state), *((p, copy.copy(p)) for p in parts))
-        attributes = _class_attributes(type(trainer)) | Hooks.of(trainer).plain_attributes()
+        attributes = class_attributes(type(trainer)) | Hooks.of(trainer).plain_attributes()
         has_own_loss = not is_library_method(trainer, "compute_loss")
-        for name in attributes.keys() - _SHARED:
+        # A function that computes metrics is called as it is, which the user is told.
+        as_it_is = {"compute_metrics"} if inspect.isfunction(trainer.compute_metrics) else set()
+        for name in attributes.keys() - _SHARED - as_it_is:
             try:
                 attributes[name] = copier.copy_of(attributes[name])
             except CannotCopy as error:
@@ -115,11 +119,12 @@ class SideEvaluation:
         ours = [each for each in callbacks_of(trainer) if isinstance(each, Events)]
 
         def call_event(event: str, *_: Any, **__: Any) -> Any:
-            for callback in ours if event == "on_prediction_step" else ():  # The stall watchdog needs these.
-                callback.on_prediction_step(args, trainer.state, trainer.control)
+            for callback in ours if event == "on_prediction_step" else ():
+                callback._on_sample_batch(trainer)
             return twin.control
 
         def gather(values: Any) -> Any:
+            stop_if_another_failed(args)
             # Trainer repeats the loss for each row of a full batch, and any of these may be short.
             is_loss = isinstance(values, torch.Tensor) and values.shape == (args.eval_batch_size,)
             return trainer.gather_function(values[: loader.rows] if is_loss else values)
@@ -155,15 +160,6 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
     if type(value) in (list, tuple):
         return type(value)(map_tensors(change, item) for item in value)
     return change(value) if isinstance(value, torch.Tensor) else copy.copy(value)
-
-
-def _class_attributes(kind: type) -> dict[str, Any]:
-    """Return the data in the bodies of the user's classes, such as `seen = []`."""
-    names = {name for base in kind.__mro__ if not is_known(base) for name in vars(base)}
-    found = {
-        name: inspect.getattr_static(kind, name) for name in names if not name.startswith(("__", "_abc"))
-    }
-    return {name: value for name, value in found.items() if not hasattr(value, "__get__")}
 
 
 def _fresh_trl_metrics(twin: Any) -> dict[str, list[float]]:

@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import default_data_collator
 
-from hf_trainkit import CombinedTensorBoardCallback, ThroughputCallback
+from hf_trainkit import CombinedTensorBoardCallback, ThroughputCallback, TrainMetricsCallback
 from hf_trainkit._curves.tokens import TokenCounter
-from tests.support.curves import warnings_in, written
+from tests.support.curves import At, logged, warnings_in, written
 from tests.support.trainers import classification_rows, classifier_trainer
 
 
@@ -12,8 +12,8 @@ from tests.support.trainers import classification_rows, classifier_trainer
 def spend(monkeypatch):
     """Return a function that moves a clock which otherwise stands still."""
     now = [0.0]
-    monkeypatch.setattr("hf_trainkit._curves.throughput.perf_counter", lambda: now[0])
-    monkeypatch.setattr("hf_trainkit._trainer.hooks.perf_counter", lambda: now[0])
+    for module in ("_curves.throughput", "_trainer.hooks", "_trainer.host_copies"):
+        monkeypatch.setattr(f"hf_trainkit.{module}.perf_counter", lambda: now[0])
     return lambda seconds: now.append(now.pop() + seconds)
 
 
@@ -55,6 +55,37 @@ def test_a_slow_loader_gets_its_remedy_and_a_quick_one_none(tmp_path, spend, cap
     timed_trainer(tmp_path, spend, loading, 8, max_steps=4).train()
     assert written(tmp_path / "tb/train")["speed/data_wait_share"][-1] == (4, share)
     assert closing_line(caplog).endswith(ending)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_copy_to_a_busy_device_is_no_wait_for_data(tmp_path, spend, is_stream):
+    class Slow(torch.Tensor):
+        def to(self, *args, **kwargs):
+            spend(3)
+            return self.as_subclass(torch.Tensor)
+
+    def collate(rows):
+        spend(1)
+        batch = default_data_collator(rows)
+        return batch | {"labels": batch["labels"].as_subclass(Slow)}
+
+    rows = classification_rows().to_iterable_dataset() if is_stream else classification_rows()
+    parts = {"data_collator": collate, "train_dataset": rows}
+    trainer = classifier_trainer(tmp_path, [ThroughputCallback], trainer=parts, eval_strategy="no")
+    trainer.train()
+    assert logged(trainer.state.log_history, "speed/data_wait_share")[1] == (4, 0.25)
+
+
+def test_the_training_sample_has_its_own_time_and_remedy(tmp_path, spend, caplog):
+    def compute_metrics(prediction):
+        spend(len(prediction.label_ids))
+        return {}
+
+    parts = {"compute_metrics": compute_metrics, "eval_dataset": classification_rows(4)}
+    steps = [At(step, lambda: spend(4)) for step in (1, 5)]
+    classifier_trainer(tmp_path, [*steps, ThroughputCallback, TrainMetricsCallback], trainer=parts).train()
+    assert "(17% training steps, 17% evaluation, 67% training sample)" in closing_line(caplog)
+    assert "To spend less on the training sample" in closing_line(caplog)
 
 
 def test_tokens_are_counted_in_pairs_without_masks_and_not_in_pictures():

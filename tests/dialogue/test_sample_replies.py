@@ -63,6 +63,15 @@ def test_console_and_tensorboard_get_the_literal_text_and_the_share(tmp_path, ca
         assert part in text
 
 
+def test_a_model_with_a_hook_is_not_run(tmp_path, caplog):
+    trainer, passes = bot_trainer(tmp_path, [SampleRepliesCallback]), []
+    trainer.model.register_forward_hook(lambda *call: passes.append(1))
+    trainer.evaluate()
+    assert len(passes) == 1
+    (warning,) = warnings_in(caplog)
+    assert "a hook on GPT2LMHeadModel may remember" in warning
+
+
 def test_several_eval_sets_get_one_sample(tmp_path):
     trainer = bot_trainer(tmp_path, [SampleRepliesCallback], " Yes<EOL>")
     trainer.evaluate({"a": trainer.eval_dataset, "b": trainer.eval_dataset})
@@ -76,6 +85,7 @@ def test_model_that_cannot_chat_gets_one_warning(tmp_path, caplog):
     assert "not a causal language model" in warning
 
 
+@pytest.mark.swallows
 def test_failing_generation_does_not_end_the_run(tmp_path, caplog):
     trainer = bot_trainer(tmp_path, [SampleRepliesCallback])
     trainer.model.generation_config.repetition_penalty = -1.0

@@ -1,6 +1,7 @@
 """A tiny random GPT-2 with the real tokenizer, and ways to make it say what a test needs."""
 
 import copy
+import functools
 import json
 from contextlib import contextmanager
 from functools import cache
@@ -96,14 +97,17 @@ class Puppet:
 
     def __init__(self, model, ids):
         self.ids, self.prompts, self.position = ids, [], 0
-        model.register_forward_hook(self.steer, with_kwargs=True)
+        # Not a hook, since SampleRepliesCallback runs no model that has one.
+        model.forward = functools.wraps(model.forward)(functools.partial(self.steer, model.forward))
 
-    def steer(self, model, args, kwargs, output):
+    def steer(self, forward, *args, **kwargs):
+        output = forward(*args, **kwargs)
         if kwargs["input_ids"].shape[1] > 1:
             self.prompts.append(kwargs["input_ids"][0].tolist())
             self.position = 0
         output.logits[:, -1, self.ids[min(self.position, len(self.ids) - 1)]] += torch.tensor(100.0)
         self.position += 1
+        return output
 
 
 def puppet(model, tokenizer, text):

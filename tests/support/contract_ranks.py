@@ -7,11 +7,12 @@ import time
 from pathlib import Path
 
 import datasets
+import torch
 import torch.distributed as dist
 from transformers import TrainerCallback, default_data_collator
 
 import hf_trainkit as kit
-from hf_trainkit._trainer.stack import running_trainers
+from hf_trainkit._trainer.subscriber import running_trainers
 from tests.support.stateful import (
     CALLBACKS,
     Augmented,
@@ -38,14 +39,23 @@ def uneven_stream():
 
 
 def fails_for_the_sample_on_rank_1():
-    held_out = token_rows(8, 1).to_list()
+    held_out = torch.tensor(list(token_rows(8, 1)["labels"]))
 
-    def collate(rows):
-        if RANK == 1 and len(rows) == 8 and rows[0] not in held_out:  # Training takes 4 rows at a time.
-            raise OSError("no such file")
-        return default_data_collator(rows)
+    def shrink(logits, labels):
+        if RANK == 1 and not (labels[0] == held_out).all(1).any():
+            raise MemoryError
+        return logits.argmax(-1)
 
-    return {"data_collator": collate}
+    return {"preprocess_logits_for_metrics": shrink, "compute_metrics": lambda scored: {}}
+
+
+def scored_by_rank_0(group=None):
+    def compute_metrics(scored):
+        assert RANK == 1 or len(scored.label_ids) == 8  # as many as the eval set has references
+        dist.broadcast(torch.ones(1), 0, group)
+        return {"rows": 8}
+
+    return compute_metrics
 
 
 class LogsOnRank0(TrainerCallback):
@@ -84,7 +94,11 @@ results = {
     "uneven stream": compare(uneven_stream, **OWN_SHARDS),
     "workers": compare(lambda: {"train_dataset": Augmented(in_a_closure())}, dataloader_num_workers=1),
     "a log on rank 0": compare(dict, [LogsOnRank0], logging_strategy="no"),
-    "a failure on rank 1": compare(fails_for_the_sample_on_rank_1, per_device_eval_batch_size=8),
+    "a failure on rank 1": compare(fails_for_the_sample_on_rank_1),
+    "metrics that wait for rank 0": compare(lambda: {"compute_metrics": scored_by_rank_0()}),
+    "metrics in a group of their own": compare(
+        lambda: {"compute_metrics": scored_by_rank_0(dist.new_group())}
+    ),
     "stalls": [stall(0), stall(1)],
     "world_size": dist.get_world_size(),
 }

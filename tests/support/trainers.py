@@ -57,7 +57,8 @@ def classifier_trainer(output_dir, callbacks=(), *, trainer=None, **arguments):
     } | (trainer or {})
     if "model" not in parts and "model_init" not in parts:
         parts["model"] = tiny_classifier()
-    return Trainer(args=training_arguments(output_dir, **arguments), callbacks=list(callbacks), **parts)
+    cls = parts.pop("cls", Trainer)
+    return cls(args=training_arguments(output_dir, **arguments), callbacks=list(callbacks), **parts)
 
 
 def same_weights(one, other):

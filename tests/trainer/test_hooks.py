@@ -55,7 +55,7 @@ def test_a_nearer_trainer_that_lacks_the_callback_is_passed_over(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])
-def test_a_copy_scores_and_guards_its_own_model_after_the_original_is_gone(tmp_path, duplicate):
+def test_a_copy_evaluates_and_guards_its_own_model_after_the_original_is_gone(tmp_path, duplicate):
     GradientState._reset_state()  # it holds weak references to earlier tests' loaders
     other = tiny_classifier(max_position_embeddings=16, initializer_range=1.0)
     expected = classifier_trainer(tmp_path, trainer={"model": other}).evaluate(classification_rows())[
@@ -65,7 +65,6 @@ def test_a_copy_scores_and_guards_its_own_model_after_the_original_is_gone(tmp_p
     gc.collect()
     twin.model = twin.model_wrapped = other
     assert twin.evaluate(classification_rows())["eval_loss"] == expected
-    assert twin.state.log_history[-2]["train_sample_loss"] == expected
     with pytest.raises(kit.SequenceLengthError, match="the 16 tokens"):
         twin.evaluate(arrow_rows(long={0: 20}))
 
