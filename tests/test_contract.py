@@ -141,40 +141,36 @@ def observers():
     return [callback for callback in CALLBACKS if callback is not hf_trainkit.CombinedWandbCallback]
 
 
-def set_ups(sources):
-    """Put each source in every place."""
-    for source, place in itertools.product(sources, stateful.PLACES):
-        yield pytest.param(
-            lambda s=sources[source], p=stateful.PLACES[place]: p(s()), id=f"{source} in {place}"
-        )
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("setup", list(set_ups(stateful.REWINDABLE)))
-def test_state_in_the_data_is_put_back(setup, observers, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("source", "place"),
+    sorted(
+        {
+            *itertools.product(stateful.SOURCES, ["dataset", "collator"]),
+            *itertools.product(["global generators", "generator object"], stateful.PLACES),
+        }
+    ),
+)
+def test_state_in_the_data_is_left_alone(source, place, observers, tmp_path, caplog):
+    def setup():
+        return stateful.PLACES[place](stateful.SOURCES[source]())
+
     trainer, is_same = weights_with_and_without(tmp_path, setup, observers, max_steps=3, eval_steps=2)
     assert is_same
     assert 2 in sampled_at(trainer)
-    assert warnings_in(caplog) == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("setup", list(set_ups(stateful.UNREWINDABLE)))
-def test_data_that_cannot_be_put_back_is_left_alone_with_a_word(setup, observers, tmp_path, caplog):
-    trainer, is_same = weights_with_and_without(tmp_path, setup, observers, max_steps=3, eval_steps=2)
-    assert is_same
-    assert sampled_at(trainer) == []
-    assert sum("TrainMetricsCallback logs nothing" in warning for warning in warnings_in(caplog)) == 1
+    assert not any("TrainMetricsCallback" in warning for warning in warnings_in(caplog))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", stateful.OTHERS)
-def test_state_in_rows_hooks_buffers_and_the_trainer_is_put_back(name, observers, tmp_path):
+def test_state_in_rows_hooks_buffers_and_the_trainer_is_left_alone(name, observers, tmp_path, caplog):
     trainer, is_same = weights_with_and_without(
         tmp_path, stateful.OTHERS[name], observers, max_steps=9, eval_on_start=True
     )
     assert is_same
-    assert sampled_at(trainer)[:3] == [0, 4, 8]
+    has_hook = name == "a hook that counts"
+    assert sampled_at(trainer)[:2] == ([] if has_hook else [4, 8])
+    assert caplog.text.count("TrainMetricsCallback logs nothing, because a hook on Linear") == has_hook
 
 
 @pytest.mark.slow

@@ -83,12 +83,10 @@ class Copier:
             return value
         # A class with a `__new__` or slots of its own has state outside its attributes.
         is_plain = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
-        if (
-            (is_plain or kind is SimpleNamespace)
-            and hasattr(value, "__dict__")
-            and not hasattr(kind, "__del__")
+        if kind is SimpleNamespace or (
+            is_plain and hasattr(value, "__dict__") and not hasattr(kind, "__del__")
         ):
-            twin = self._note(value, kind.__new__(kind))
+            twin = self._note(value, object.__new__(kind) if is_plain else SimpleNamespace())
             vars(twin).update(self._container(class_attributes(kind) | vars(value)))
             return twin
         raise CannotCopy(f"it holds a {kind.__name__}")

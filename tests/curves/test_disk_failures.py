@@ -26,6 +26,7 @@ def free_disk(folder):
 
 
 @needs_full_device
+@pytest.mark.swallows
 def test_a_full_disk_is_one_warning_and_the_gap_is_filled_later(tmp_path, caplog):
     tb = tmp_path / "tb"
     faults = [At(5, lambda: fill_disk(tb)), At(11, lambda: free_disk(tb))]
@@ -38,6 +39,7 @@ def test_a_full_disk_is_one_warning_and_the_gap_is_filled_later(tmp_path, caplog
     assert sorted(set(written(tb / "train")[LOSS])) == logged(trainer.state.log_history, "loss")
 
 
+@pytest.mark.swallows
 def test_a_vanished_folder_is_one_warning_and_is_rebuilt_at_the_next_checkpoint(tmp_path, caplog):
     tb, seen = tmp_path / "tb", []
     steps = [At(5, lambda: shutil.rmtree(tb)), At(9, lambda: seen.extend(written(tb / "train")[LOSS]))]
@@ -51,6 +53,7 @@ def test_a_vanished_folder_is_one_warning_and_is_rebuilt_at_the_next_checkpoint(
     assert written(tb / "train")[LOSS] == losses
 
 
+@pytest.mark.swallows
 def test_a_folder_that_stays_unwritable_is_one_warning(tmp_path, caplog):
     tb = tmp_path / "tb"
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from hf_trainkit import TrainMetricsCallback
-from tests.support.curves import LOSS, runs_under, steps, tensorboard, wandb_runs, written
+from tests.support.curves import LOSS, At, Crash, crash, runs_under, steps, tensorboard, wandb_runs, written
 from tests.support.curves_run import curves_trainer
 from tests.support.processes import free_port, run_on_two_ranks, run_python
 
@@ -35,8 +35,11 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory):
-    trainer = curves_trainer(tmp_path_factory.mktemp("one"), [TrainMetricsCallback(24)])
-    trainer.train()
+    """It is resumed too, since a resumed run takes a new training sample."""
+    out = tmp_path_factory.mktemp("one")
+    with pytest.raises(Crash):
+        curves_trainer(out, [TrainMetricsCallback(24), At(7, crash)]).train()
+    (trainer := curves_trainer(out, [TrainMetricsCallback(24)])).train(resume_from_checkpoint=True)
     history = trainer.state.log_history
     return {
         split: [
@@ -57,7 +60,10 @@ def test_both_launchers_start_two_processes_that_say_things_once(run):
 
 def test_each_point_is_written_once_with_the_value_of_one_process(run, one_process):
     assert steps(run.before_resume["train"]) == [2, 4, 6, 8, 10]
-    assert run.before_resume == {split: curve[:-1] for split, curve in one_process.items()}
+    for split, curve in one_process.items():
+        assert steps(run.before_resume[split]) == steps(curve[:-1])
+        alike = 3 if split == "train_sample" else 5
+        assert run.before_resume[split][:alike] == curve[:alike]
 
 
 def test_after_the_resume_tensorboard_shows_the_curves_of_one_process(run, one_process):

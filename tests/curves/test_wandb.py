@@ -138,6 +138,7 @@ def test_a_resume_continues_its_run_and_a_fresh_start_does_not(tmp_path, finishe
 
 
 @pytest.mark.slow
+@pytest.mark.swallows
 def test_a_run_that_cannot_be_continued_is_replaced(
     tmp_path, finished_runs, as_if_online, monkeypatch, caplog
 ):
@@ -180,6 +181,7 @@ def test_a_long_run_is_redrawn_a_bounded_number_of_times(tmp_path, finished_runs
     assert steps(run.panels("loss")[-1]["train"]) == list(range(1, 61))
 
 
+@pytest.mark.swallows
 def test_a_run_finished_mid_training_is_one_warning(tmp_path, finished_runs, caplog):
     trainer = classifier_trainer(tmp_path, [CombinedWandbCallback, At(3, lambda: wandb.finish())])
     trainer.train()

@@ -1,4 +1,4 @@
-"""Data and models that change as they are used, so that any look which is not undone changes the weights.
+"""Data and models that change as they are used, so that any look at them changes the weights.
 
 Each set-up returns a Trainer's arguments afresh.
 """
@@ -139,7 +139,7 @@ def in_a_file():
     return lambda: file.read(1)[0]
 
 
-REWINDABLE = {
+SOURCES = {
     "closure": in_a_closure,
     "global": in_a_global,
     "class attribute": in_a_class,
@@ -154,8 +154,6 @@ REWINDABLE = {
     "SciPy distribution": in_a_distribution,
     "containers": in_containers,
     "file": in_a_file,
-}
-UNREWINDABLE = {
     "itertools.count": lambda: itertools.count().__next__,
     "generator object": lambda: partial(next, (number * 7 for number in range(10**9))),
     "cache": in_a_cache,
@@ -237,14 +235,21 @@ def quantisation_aware():
     return {"change_model": change}
 
 
-def large_queue():
-    def enqueue(layer, inputs, output):
-        layer.queue[0] += 1
-        return output * (1 + layer.queue[0].item() / 99)
+class Queue(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.zeros(2**23))
+        self.sizes = []
 
+    def forward(self, hidden):
+        self.queue[0] += 1
+        self.sizes.append(len(hidden))
+        return hidden * (1 + (self.queue[0].item() + sum(self.sizes)) / 99)
+
+
+def large_queue():
     def change(model):
-        model.lm_head.register_buffer("queue", torch.zeros(2**23))
-        model.lm_head.register_forward_hook(enqueue)
+        model.transformer.ln_f = torch.nn.Sequential(model.transformer.ln_f, Queue())
 
     return {"change_model": change}
 
