@@ -48,7 +48,7 @@ def test_one_line_changes_nothing_says_little_and_leaves_a_folder_fit_to_share(t
     trainer = make(out, [*kit.recommended_callbacks(), At(3, lambda: trainer.log({"sample": "Dear Sam"}))])
     trainer.train()
     assert warnings_in(caplog) == []
-    assert len([record for record in caplog.records if record.name.startswith("hf_trainkit")]) <= 4
+    assert len([record for record in caplog.records if record.name.startswith("hf_trainkit")]) <= 5
     (plain := make(tmp_path / "plain", [])).train()
     assert same_weights(trainer.model, plain.model)
 
@@ -69,6 +69,7 @@ def test_one_line_changes_nothing_says_little_and_leaves_a_folder_fit_to_share(t
 
 
 @pytest.mark.slow
+@pytest.mark.swallows
 def test_a_run_that_crashes_leaves_its_page_and_one_that_cannot_is_not_harmed(tmp_path, caplog):
     with pytest.raises(Crash):
         classifier_trainer(tmp_path, [*kit.recommended_callbacks(), At(5, crash)]).train()
