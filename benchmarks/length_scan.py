@@ -20,13 +20,12 @@ from datasets import Dataset
 from transformers import BertConfig, BertForSequenceClassification
 
 from hf_trainkit._length.collator import BatchNotes, GuardedCollator
-from hf_trainkit._length.faults import Kind
+from hf_trainkit._length.faults import FaultKind
 from hf_trainkit._length.rules import read_rules
 from hf_trainkit._length.scan import scan_dataset
 from hf_trainkit._length.special_tokens import SpecialTokens
 from hf_trainkit._length.truncate import Truncator
 
-CPU = torch.device("cpu")
 WRITER_BATCH = 1000
 
 
@@ -75,13 +74,13 @@ def peak_megabytes(work):
 
 
 def report_scan(label, dataset, rules, sample):
-    [long_rows] = scan_dataset(dataset, rules, CPU).offenders
-    assert long_rows.kind is Kind.LONG_INPUTS
+    [long_rows] = scan_dataset(dataset, rules).offenders
+    assert long_rows.kind is FaultKind.LONG_INPUTS
     assert len(long_rows.rows) == -(-len(dataset) // 10_000)
     assert len(dataset[int(long_rows.rows[-1])]["input_ids"]) == 549
     loop = loop_seconds(dataset, sample)
-    lengths = best_seconds(lambda: scan_dataset(dataset, replace(rules, vocabulary=None), CPU, ["input_ids"]))
-    whole = best_seconds(lambda: scan_dataset(dataset, rules, CPU))
+    lengths = best_seconds(lambda: scan_dataset(dataset, replace(rules, vocabulary=None), ["input_ids"]))
+    whole = best_seconds(lambda: scan_dataset(dataset, rules))
     print(
         f"{label}: Python loop {loop:.0f} s (from {sample:,} rows), lengths {lengths:.3f} s "
         f"({loop / lengths:,.0f}x), whole scan {whole:.3f} s ({loop / whole:,.0f}x)"
@@ -123,7 +122,7 @@ def main():
         for label, arrange in (("in order", lambda data: data), ("shuffled", lambda data: data.shuffle(0))):
             pair = arrange(small), arrange(large)
             report_scan(label, pair[1], rules, args.loop_rows)
-            peaks = [peak_megabytes(lambda data=data: scan_dataset(data, rules, CPU)) for data in pair]
+            peaks = [peak_megabytes(lambda data=data: scan_dataset(data, rules)) for data in pair]
             print(
                 f"{label}: peak {peaks[0]:.2f} MB at {len(small):,} rows, {peaks[1]:.2f} MB at {len(large):,}"
             )

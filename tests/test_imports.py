@@ -1,4 +1,5 @@
 import ast
+from graphlib import TopologicalSorter
 from itertools import takewhile
 from pathlib import Path
 
@@ -41,6 +42,18 @@ def test_imports_run_one_way(part):
     for file in files:
         for name in own_imports(file):
             assert any(f"{name}.".startswith(f"{home}.") for home in allowed), f"{file} imports {name}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {
+        ".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")
+    }
+    # A name is either a module or something in one.
+    imports = {
+        module: {name if name in files else name.rpartition(".")[0] for name in own_imports(file)}
+        for module, file in files.items()
+    }
+    assert set(TopologicalSorter(imports).static_order()) >= files.keys()
 
 
 def test_every_folder_has_a_place_in_the_order():

@@ -1,17 +1,18 @@
 """What the TensorBoard and W&B callbacks share: telling runs apart, and never harming one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
-from hf_trainkit._curves.pitfalls import tell_of_missing_loss, tell_of_settings
+from hf_trainkit._curves.pitfalls import first_loss_watcher, tell_of_missing_loss, tell_of_settings
 from hf_trainkit._history.history import History
 from hf_trainkit._history.points import Point, as_number, evaluation_prefix, is_closing_summary
 from hf_trainkit._log import note_swallowed
 from hf_trainkit._sinks.run_file import keep_run, note_settings
+from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
@@ -64,6 +65,9 @@ class CurveCallback(Subscriber):
                 note_settings(trainer)
                 tell_of_settings(trainer)
             self._training, self._batch_size = True, state.train_batch_size or 0
+
+    def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
+        return first_loss_watcher(trainer)
 
     def _before_logging(self, trainer: Trainer) -> None:
         # Gives each evaluation a training point. All ranks must ask alike, since Trainer gathers the loss to

@@ -1,26 +1,30 @@
 """Settings that leave a curve out or make it untrue, each told once for a Trainer."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from transformers import Trainer
 
 from hf_trainkit._history.points import CURVE, evaluation_prefix, place_keys
-from hf_trainkit._trainer.events import callbacks_of
+from hf_trainkit._log import note_swallowed
+from hf_trainkit._trainer.events import Batch, callbacks_of
 from hf_trainkit._trainer.hooks import Hooks
-from hf_trainkit._trainer.loss_code import (
+from hf_trainkit._trainer.loss_form import (
     EVAL_LOSS_FIX,
     LOSS_FACTOR_FIX,
     describe_loss_factor,
-    loss_factor,
+    known_form,
+    measured_form,
     why_no_eval_loss,
 )
+from hf_trainkit._trainer.model import model_of
 from hf_trainkit._trainer.run import post_processes_predictions
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
 
-_NO_EVAL_LOSS = "no eval loss"
+_NO_EVAL_LOSS, _LOSS_IS_UNSEEN = "no eval loss", "loss is unseen"
 
 
 def tell_of_settings(trainer: Trainer) -> None:
@@ -32,12 +36,24 @@ def tell_of_settings(trainer: Trainer) -> None:
         )
     if _has_health_check(trainer):
         return
+    Hooks.of(trainer).notes[_LOSS_IS_UNSEEN] = True
+    if evaluates and trainer.eval_dataset is not None and (reason := why_no_eval_loss(trainer)):
+        warn(f"{reason} {EVAL_LOSS_FIX}", about=_NO_EVAL_LOSS)
+
+
+def first_loss_watcher(trainer: Trainer) -> Callable[[Batch], None] | None:
+    is_first = model_of(trainer).training and Hooks.of(trainer).notes.pop(_LOSS_IS_UNSEEN, False)
+    return partial(_tell_of_scaled_loss, trainer) if is_first else None
+
+
+def _tell_of_scaled_loss(trainer: Trainer, batch: Batch) -> None:
+    warn = _voice(trainer)
     try:
-        if (factor := loss_factor(trainer)) > 1:
+        factor = known_form(trainer, batch.inputs).factor or measured_form(trainer, batch).factor or 1
+        if factor > 1:
             warn(f"{describe_loss_factor(trainer, factor)} {LOSS_FACTOR_FIX}")
-        if evaluates and trainer.eval_dataset is not None and (reason := why_no_eval_loss(trainer)):
-            warn(f"{reason} {EVAL_LOSS_FIX}", about=_NO_EVAL_LOSS)
     except Exception as error:
+        note_swallowed(error)
         warn(f"Could not check how this Trainer computes its loss ({error!r}).", level=logging.INFO)
 
 

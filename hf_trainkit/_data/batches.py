@@ -1,66 +1,76 @@
-"""Batches like those of training, made on the side."""
+"""Batches like those of training, made before it. Unless `is_stock_data`, make them in a fork."""
 
 import copy
 import random
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import datasets
+import torch
 from transformers import Trainer
 
-from hf_trainkit._data.rows import is_stream, reading
-from hf_trainkit._data.snapshot import CannotUndo
-from hf_trainkit._data.untouched import untouched
-from hf_trainkit._trainer.loaders import keeps_order, used_columns
+from hf_trainkit._data.forked import note_progress
+from hf_trainkit._data.rows import is_stored, is_stream, read_row
+from hf_trainkit._trainer.aside import preserved_random_state
+from hf_trainkit._trainer.known import is_known
+from hf_trainkit._trainer.loaders import used_columns
 from hf_trainkit._trainer.swapping import swapped
 
 _SECONDS = 5.0
 
 
-def is_shuffled(trainer: Trainer) -> bool:
-    """Return whether Trainer draws the rows at random, as far as is known."""
-    return not is_stream(trainer.train_dataset) and not keeps_order(trainer)
+def is_stock_collator(collator: object) -> bool:
+    """Return whether it is transformers' or TRL's own. With a seed, those keep a generator."""
+    parts = [collator, *filter(callable, getattr(collator, "__dict__", {}).values())]
+    is_theirs = str(getattr(collator, "__module__", "")).startswith(("transformers.", "trl."))
+    return is_theirs and getattr(collator, "seed", None) is None and all(map(is_known, parts))
 
 
-@contextmanager
-def side_batches(trainer: Trainer, most_rows: int) -> Iterator[Iterator[Mapping[str, Any]]]:
-    """Yield collated training batches, to be used inside the block. Raises CannotUndo on entry.
+def is_stock_data(trainer: Trainer) -> bool:
+    return is_stored(trainer.train_dataset) and is_stock_collator(trainer.data_collator)
 
-    Rows that keep their order come in that order, evenly spread where they can be. Others come at random.
-    """
-    rows, device = trainer.train_dataset, trainer.args.device
+
+def collated(collator: Callable[..., Any], rows: list[Any]) -> Any:
+    """Even a stock collator may edit its rows and draw random numbers."""
+    with preserved_random_state(torch.device("cpu")):
+        return collator(copy.deepcopy(rows))
+
+
+def why_no_batches(trainer: Trainer) -> str | None:
+    rows = trainer.train_dataset
+    if rows is None:
+        return "the Trainer has no train_dataset"
     if isinstance(rows, Mapping):
-        raise CannotUndo("the Trainer has several training sets")
-    if rows is not None and is_stream(rows) and not isinstance(rows, datasets.IterableDataset):
-        raise CannotUndo("reading this stream could use up training rows")
+        return "the Trainer has several training sets"
+    # Even from a fork, it may take its rows off a queue on some server.
+    if is_stream(rows) and not isinstance(rows, datasets.IterableDataset):
+        return "reading this stream could use up training rows"
+    return None
+
+
+def side_batches(trainer: Trainer, most_rows: int, *, in_order: bool = False) -> Iterator[Mapping[str, Any]]:
+    """Yield batches of rows that are drawn at random, or else come evenly spread and in their order."""
     # Trainer remembers the columns for good, and the user may yet change label_names.
     with swapped(trainer, _signature_columns=trainer._signature_columns):
         columns = used_columns(trainer)
-    with reading(rows, device), untouched(trainer.data_collator, device=device):
-        yield iter(()) if rows is None else _collated(trainer, _rows(trainer, most_rows), columns)
-
-
-def _rows(trainer: Trainer, most: int) -> Iterator[Any]:
-    rows: Any = trainer.train_dataset
-    if is_stream(rows):
-        return islice(rows, most)
-    if keeps_order(trainer):
-        return (rows[index] for index in range(0, len(rows), max(-(-len(rows) // most), 1)))
-    return (rows[index] for index in random.Random(0).sample(range(len(rows)), min(most, len(rows))))
-
-
-def _collated(
-    trainer: Trainer, rows: Iterator[Any], columns: list[str] | None
-) -> Iterator[Mapping[str, Any]]:
-    deadline = time.monotonic() + _SECONDS
+    rows, deadline = _rows(trainer.train_dataset, most_rows, in_order), time.monotonic() + _SECONDS
     while time.monotonic() < deadline and (block := list(islice(rows, trainer.args.train_batch_size))):
         if columns is not None and isinstance(block[0], dict):
             block = [{name: cell for name, cell in row.items() if name in columns} for row in block]
-        # A collator may edit the rows that it is given.
-        batch = trainer.data_collator(copy.deepcopy(block))
-        if not isinstance(batch, Mapping):
+        if not isinstance(batch := collated(trainer.data_collator, block), Mapping):
             return  # as in GRPO, whose Trainer makes the model's inputs itself
         yield batch
+
+
+def _rows(dataset: Any, most: int, in_order: bool) -> Iterator[Any]:
+    if is_stream(dataset):
+        for row in islice(dataset, most):
+            note_progress()
+            yield row
+        return
+    size = len(dataset)
+    spread = range(0, size, max(-(-size // most), 1))
+    for index in spread if in_order else random.Random(0).sample(range(size), min(most, size)):
+        yield read_row(dataset, index)

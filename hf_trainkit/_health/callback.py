@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from hf_trainkit._data.looks import Look, Looker
 from hf_trainkit._errors import InputError
 from hf_trainkit._health import stall
 from hf_trainkit._health.catalog import CODES, GUARD_CODES
 from hf_trainkit._health.check import Tally
 from hf_trainkit._health.finding import NON_FINITE, Examination, Finding
-from hf_trainkit._health.findings import RunFindings, as_examination
+from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.monitor import Monitor
-from hf_trainkit._health.probes.base import LiveRun
-from hf_trainkit._log import get_logger
+from hf_trainkit._health.run_findings import RunFindings, as_examination
+from hf_trainkit._health.setup.overlap import OVERLAP, Overlap, overlap_looks
+from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._sinks.text import tensorboard_for_text
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.notices import has_notices
 from hf_trainkit._trainer.ranks import on_any_rank
 from hf_trainkit._trainer.run import generates_while_training
-from hf_trainkit._trainer.subscriber import Subscriber, call_last
+from hf_trainkit._trainer.subscriber import call_last
 
 logger = get_logger(__name__)
 
@@ -35,6 +37,7 @@ class _Watch:
     findings: RunFindings
     monitor: Monitor
     watchdog: stall.Watchdog | None
+    has_looked: bool = False
     in_step: bool = False
     log_is_due: bool = False
     checked_at: int | None = None
@@ -46,7 +49,7 @@ class _Watch:
             self.watchdog.beat(coming)
 
 
-class TrainingHealthCallback(Subscriber):
+class TrainingHealthCallback(Looker):
     """Names the cause when a run goes wrong: a mistake in the set-up, NaN, no learning, overfitting, a stall.
 
     Each finding is logged once, and written to TensorBoard and to health.json beside the checkpoints.
@@ -121,9 +124,24 @@ class TrainingHealthCallback(Subscriber):
         watch.monitor.begin()
         self._settle(watch, control)
 
-    def on_epoch_begin(self, *_: Any, **kwargs: Any) -> None:
-        if watch := self._watch:
-            watch.beat(stall.NEW_EPOCH if watch.run.age else stall.FIRST_BATCH)
+    def _looks(self, trainer: Trainer) -> list[Look[Overlap]]:
+        return overlap_looks(trainer) if self._compares_splits(trainer.state) else []
+
+    def _compares_splits(self, state: TrainerState) -> bool:
+        return state.is_world_process_zero and OVERLAP.code not in self._ignore
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not (watch := self._watch):
+            return
+        # Not sooner, since these looks may share the guard's worker, which must start when the guard does.
+        if not watch.has_looked:
+            watch.has_looked = True
+            if self._compares_splits(state):
+                watch.monitor.see_overlaps(self._take_first_looks(watch.run.trainer))
+            self._settle(watch, control)
+        watch.beat(stall.NEW_EPOCH if watch.run.age else stall.FIRST_BATCH)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
         if watch := self._watch:
@@ -282,6 +300,7 @@ def _write_text(run: LiveRun, tag: str, text: str) -> None:
         with tensorboard_for_text(run.trainer) as sink:
             sink.write_text(tag, text, run.state.global_step)
     except Exception as error:
+        note_swallowed(error)
         run.warn(f"Cannot write findings to TensorBoard ({error}). The run goes on.", about="text")
 
 

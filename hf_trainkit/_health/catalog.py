@@ -1,21 +1,24 @@
 """Every check and every code. Importing a module of checks is what registers them."""
 
 from collections.abc import Collection
+from pkgutil import iter_modules
 
-from hf_trainkit._health.check import RULES, SETUP_CHECKS
+from hf_trainkit._health import probes
 from hf_trainkit._health.rules import held_out, learning, rewards, scores, spike, training
+from hf_trainkit._health.rules.course import RULES
 from hf_trainkit._health.setup import model, order, settings, tokens
+from hf_trainkit._health.setup.evidence import SETUP_CHECKS
 
-__all__ = ["CODES", "GUARD_CODES", "RULES", "SETUP_CHECKS", "is_symptom"]
+__all__ = ["CODES", "GUARD_CODES", "PROBE_MODULES", "RULES", "SETUP_CHECKS", "is_symptom"]
 
 _MODULES = (tokens, model, settings, order, training, rewards, learning, scores, held_out, spike)
+PROBE_MODULES = {
+    module.name.replace("_", "-"): f"{probes.__name__}.{module.name}"
+    for module in iter_modules(probes.__path__)
+}
 GUARD_CODES = ("too-long", "bad-class-label")
-# Probes of the live model and the watchdog find these.
-_OTHER_CODES = ("weights-reset", "softmax-twice", "eval-in-train", "stall", *GUARD_CODES)
-
-CODES = tuple(
-    sorted({*(check.code for check in SETUP_CHECKS), *(each.code for each in RULES), *_OTHER_CODES})
-)
+_CHECKED = (*(check.code for check in SETUP_CHECKS), *(each.code for each in RULES))
+CODES = tuple(sorted({*_CHECKED, *PROBE_MODULES, *GUARD_CODES, "eval-in-train", "stall"}))
 
 
 def is_symptom(code: str, found: Collection[str]) -> bool:

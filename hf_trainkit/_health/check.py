@@ -1,15 +1,11 @@
-"""What a check is: a small function over plain evidence, which a decorator gives its code."""
+"""What a check is: a small function over plain evidence, which `@rule` or `@setup_check` gives its code."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from hf_trainkit._health.finding import IGNORED_CODE, Finding
-
-if TYPE_CHECKING:
-    from hf_trainkit._health.rules.course import Course
-    from hf_trainkit._health.setup.evidence import Setup
 
 Evidence = TypeVar("Evidence")
 
@@ -39,43 +35,13 @@ class When(Enum):
 
 
 @dataclass(frozen=True)
-class Check(Generic[Evidence]):
+class HealthCheck(Generic[Evidence]):
     code: str
     judge: Callable[[Evidence], Problem | None]
     when: When = When.NEVER
     symptom_of: tuple[str, ...] = ()  # With one of these codes found, this one would only repeat it.
     may_pass: bool = False  # The rest of the run may change the evidence, or disprove it.
     live_knows_better: bool = False  # A saved history does not overrule the callback's verdict.
-
-
-SETUP_CHECKS: list["Check[Setup]"] = []
-RULES: list["Check[Course]"] = []
-
-SetupJudge = Callable[["Setup"], Problem | None]
-RuleJudge = Callable[["Course"], Problem | None]
-
-
-def setup_check(code: str, *, symptom_of: tuple[str, ...] = ()) -> Callable[[SetupJudge], SetupJudge]:
-    def register(judge: SetupJudge) -> SetupJudge:
-        SETUP_CHECKS.append(Check(code, judge, symptom_of=symptom_of))
-        return judge
-
-    return register
-
-
-def rule(
-    code: str,
-    when: When = When.NEVER,
-    *,
-    symptom_of: tuple[str, ...] = (),
-    may_pass: bool = False,
-    live_knows_better: bool = False,
-) -> Callable[[RuleJudge], RuleJudge]:
-    def register(judge: RuleJudge) -> RuleJudge:
-        RULES.append(Check(code, judge, when, symptom_of, may_pass, live_knows_better))
-        return judge
-
-    return register
 
 
 class Tally:
@@ -104,7 +70,7 @@ class Tally:
             self.checked.remove(code)
         self.skip(code, reason, applies=applies)
 
-    def apply(self, check: Check[Evidence], evidence: Evidence, step: int) -> Finding | None:
+    def apply(self, check: HealthCheck[Evidence], evidence: Evidence, step: int) -> Finding | None:
         try:
             problem = check.judge(evidence)
         except Skip as reason:

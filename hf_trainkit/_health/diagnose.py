@@ -4,7 +4,7 @@ from typing import Any
 
 from hf_trainkit._health.catalog import CODES, RULES, SETUP_CHECKS, is_symptom
 from hf_trainkit._health.check import Tally
-from hf_trainkit._health.finding import IGNORED_CODE, Examination, Finding, Findings
+from hf_trainkit._health.finding import IGNORED_CODE, Examination, Finding, FindingList
 from hf_trainkit._health.record import OWNER, RECORD_FILE, read_record, recorded
 from hf_trainkit._health.rules.course import Course
 from hf_trainkit._history.run import Run, RunSource, as_path, has_history, is_trainer, load_run
@@ -22,7 +22,7 @@ def diagnose(run: RunSource) -> list[Finding]:
     missing, cut-off or foreign file.
     """
     examination = examine(run)
-    findings = Findings(examination.findings)
+    findings = FindingList(examination.findings)
     findings.coverage = examination.coverage()
     return findings
 

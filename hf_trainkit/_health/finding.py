@@ -39,7 +39,7 @@ class Finding:
         )
 
 
-class Findings(list[Finding]):
+class FindingList(list[Finding]):
     """A list that shows itself in a notebook, with a line on how much was checked."""
 
     coverage = ""

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from hf_trainkit._health.finding import NON_FINITE, Finding
-from hf_trainkit._health.probes.base import LiveRun, some_names
+from hf_trainkit._health.live.probe import some_names
+from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules.training import NON_FINITE_FIX
 from hf_trainkit._history.points import as_number
 from hf_trainkit._trainer.events import Batch

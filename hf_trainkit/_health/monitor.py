@@ -5,22 +5,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from hf_trainkit._health.catalog import RULES, SETUP_CHECKS
-from hf_trainkit._health.check import Check, Skip, When
+from hf_trainkit._health.catalog import PROBE_MODULES, RULES, SETUP_CHECKS
+from hf_trainkit._health.check import HealthCheck, Skip, When
 from hf_trainkit._health.finding import NON_FINITE, Finding
-from hf_trainkit._health.findings import RunFindings
 from hf_trainkit._health.finite import FiniteLoss, FiniteWeights, is_doubtful
-from hf_trainkit._health.probes.base import LiveRun, Probe
-from hf_trainkit._health.probes.constant import ConstantPredictions
-from hf_trainkit._health.probes.first_batches import FirstBatches
-from hf_trainkit._health.probes.leak import LabelLeak
-from hf_trainkit._health.probes.overlap import EvalInTrain
-from hf_trainkit._health.probes.progress import FIRST_STEP, Progress
-from hf_trainkit._health.probes.softmax import SoftmaxTwice
-from hf_trainkit._health.probes.updates import WeightsNotUpdating, WeightsReset, ZeroRate
+from hf_trainkit._health.live.first_batches import FirstBatches
+from hf_trainkit._health.live.probe import Probe, load_probe
+from hf_trainkit._health.live.progress import FIRST_STEP, Progress
+from hf_trainkit._health.live.replay import replay_obstacle
+from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules import spike, training
 from hf_trainkit._health.rules.course import Course
 from hf_trainkit._health.rules.rate import rate_cause
+from hf_trainkit._health.run_findings import RunFindings
+from hf_trainkit._health.setup.overlap import OVERLAP, Overlap
 from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.meaning import Meaning
 from hf_trainkit._log import note_swallowed
@@ -29,15 +27,6 @@ from hf_trainkit._trainer.notices import notices_of
 
 T = TypeVar("T")
 
-PROBES = (
-    ZeroRate,
-    WeightsNotUpdating,
-    WeightsReset,
-    SoftmaxTwice,
-    ConstantPredictions,
-    LabelLeak,
-    EvalInTrain,
-)
 _MILESTONES = 10
 _SETUP, _PROGRESS = "mistakes in the set-up", "progress"
 
@@ -47,7 +36,7 @@ class Monitor:
 
     def __init__(self, run: LiveRun, findings: RunFindings) -> None:
         self._run, self._findings = run, findings
-        self._probes: list[Probe] = [probe(run) for probe in PROBES if findings.is_open(probe.code)]
+        self._probes = [load_probe(code)(run) for code in PROBE_MODULES if findings.is_open(code)]
         self._protects = findings.is_open(NON_FINITE)
         self._weights, self._loss = FiniteWeights(run), FiniteLoss(run)
         self._first_batches, self._progress = FirstBatches(run), Progress(run)
@@ -66,6 +55,12 @@ class Monitor:
         # The checkpoint may have been made without the callback. What is past does not stop the run.
         past = [rule for rule in RULES if rule.when is When.EVALUATION or rule.judge is spike.loss_spike]
         self._apply([rule for rule in past if rule.code != NON_FINITE], self._course(), may_stop=False)
+
+    def see_overlaps(self, overlaps: list[Overlap]) -> None:
+        run = self._run
+        self._note(run.tally.apply(OVERLAP, overlaps, run.step))
+        if OVERLAP.code in run.tally.gaps:
+            run.step_aside(OVERLAP.code, run.tally.skipped[OVERLAP.code], by_design=True)
 
     def ask(self, question: Callable[[Probe], Finding | None]) -> None:
         for probe in list(self._probes):
@@ -114,7 +109,8 @@ class Monitor:
         self._take_notices()
         if self._first_batches.is_open and (run.probing or run.age % 16 == 0):
             self._check_setup(self._judge_setup)
-        if run.step % self._milestone == 0 and run.step < run.state.max_steps:
+        has_stopped = len(self._progress.zero_rate_steps) == training.ZERO_RATE_STEPS
+        if has_stopped or (run.step % self._milestone == 0 and run.step < run.state.max_steps):
             self._apply(self._rules(When.MILESTONE), self._course(measured=run.age >= FIRST_STEP))
 
     def scan_weights(self) -> None:
@@ -127,6 +123,9 @@ class Monitor:
             self.weights_broken = True
 
     def see_log(self, logs: Mapping[str, Any]) -> None:
+        self._try("faults in the logs", partial(self._see_log, logs))
+
+    def _see_log(self, logs: Mapping[str, Any]) -> None:
         history = self._run.history
         self._evaluated |= {point.split for point in history.add(logs, self._run.state.global_step)}
         if "loss" not in logs:
@@ -134,7 +133,6 @@ class Monitor:
         if is_doubtful(logs):
             self.scan_weights()
         self._findings.note(self._loss.see_training_log(logs), may_stop=False)
-        self.ask(lambda probe: probe.see_training_log(logs))
         if self._findings.is_open("loss-spike") and spike.could_be_spiking(history.get("loss")):
             self._apply([rule for rule in RULES if rule.judge is spike.loss_spike], self._course())
 
@@ -160,7 +158,7 @@ class Monitor:
             if course and self._try(rule.code, partial(self._is_disproved, rule, course))
         ]
 
-    def _is_disproved(self, rule: Check[Course], course: Course) -> bool:
+    def _is_disproved(self, rule: HealthCheck[Course], course: Course) -> bool:
         """Bring a known finding up to date, or say that it no longer holds."""
         if self._findings.is_open(rule.code):
             self._run.tally.apply(rule, course, course.step)  # only to tell whether it could be judged
@@ -176,16 +174,20 @@ class Monitor:
             )
         return problem is None
 
-    def _rules(self, when: When) -> list[Check[Course]]:
+    def _rules(self, when: When) -> list[HealthCheck[Course]]:
         # An engine that shards the gradients may log a grad_norm of 0 whatever they are.
-        unsure = training.zero_gradient if self._run.sharded else None
-        return [rule for rule in RULES if rule.when is when and rule.judge is not unsure]
+        left_out = [training.zero_gradient] * self._run.sharded
+        # Where the model can be run again, a probe tells a leak from an easy task.
+        if when is When.MILESTONE and not self._try("label-leak", partial(replay_obstacle, self._run)):
+            left_out.append(training.too_good_for_text)
+        return [rule for rule in RULES if rule.when is when and rule.judge not in left_out]
 
     def _course(self, *, measured: bool = False) -> Course | None:
         def course() -> Course:
             run, progress = self._run, self._progress
             meaning = Meaning(run.history, live_facts(run.trainer))
             plain = Course(meaning, run.state.global_step, run.state.max_steps, self._findings.file.parent)
+            plain = replace(plain, zero_rate_steps=progress.zero_rate_steps)
             if not measured:
                 return plain
             return replace(
@@ -194,7 +196,9 @@ class Monitor:
 
         return self._try(_PROGRESS, course)
 
-    def _apply(self, rules: Iterable[Check[Course]], course: Course | None, *, may_stop: bool = True) -> None:
+    def _apply(
+        self, rules: Iterable[HealthCheck[Course]], course: Course | None, *, may_stop: bool = True
+    ) -> None:
         for rule in rules:
             if course and self._findings.is_open(rule.code):
                 finding = self._try(rule.code, partial(self._run.tally.apply, rule, course, course.step))
@@ -225,7 +229,7 @@ class Monitor:
 
     def _with_cause(self, finding: Finding) -> Finding:
         """A model gives one answer both when it has collapsed and when it has hardly begun to learn."""
-        course = self._course(measured=True) if finding.code == ConstantPredictions.code else None
+        course = self._course(measured=True) if finding.code == "constant-predictions" else None
         cause = rate_cause(course) if course and course.updates else None
         if cause is None:
             return finding

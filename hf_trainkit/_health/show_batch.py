@@ -3,14 +3,16 @@
 import html
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import groupby
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from transformers import Trainer
 
-from hf_trainkit._data.batches import side_batches
-from hf_trainkit._data.snapshot import CannotUndo
+from hf_trainkit._data.batches import is_stock_data, side_batches, why_no_batches
+from hf_trainkit._data.forked import Failure
+from hf_trainkit._data.looks import Look, take
 from hf_trainkit._errors import InputError
 from hf_trainkit._health.setup.evidence import UNSUPERVISED, Row, Task, real_part
 from hf_trainkit._health.setup.gather import task_of, tokens_of
@@ -18,6 +20,7 @@ from hf_trainkit._health.setup.rows import rows_of
 from hf_trainkit._text import counted, printable
 from hf_trainkit._trainer.loaders import tokenizer_of
 from hf_trainkit._trainer.model import inner_model
+from hf_trainkit._trainer.warn_once import WarnOnce
 
 _EDGE_TOKENS = 60  # of a long stretch, this many are shown at each end
 _SUPERVISED_STYLE = "background: rgba(46, 160, 67, 0.3); border-radius: 3px"
@@ -42,7 +45,23 @@ def show_batch(trainer: Trainer, *, rows: int = 3) -> None:
         raise TypeError(f"show_batch takes a Trainer, but got {type(trainer).__name__}.")
     if not isinstance(rows, Integral) or rows < 1:
         raise InputError(f"rows must be a whole number above 0, but got {rows!r}.")
-    shapes, shown = _first_rows(trainer, rows)
+    if reason := why_no_batches(trainer):
+        raise InputError(
+            f"show_batch has no batch to show, because {reason}. Call it on a Trainer that has a list of a "
+            "few rows as its train_dataset."
+        )
+    look: Look[tuple[str, list[Row]] | Failure]
+    look = Look(partial(_first_rows, trainer, rows), lambda failure: failure, not is_stock_data(trainer))
+    [seen] = take([look])
+    if isinstance(seen, Failure):
+        WarnOnce(__name__)(f"show_batch shows nothing, because {seen.reason}.\n{seen.details}".strip())
+        return
+    shapes, shown = seen
+    if not shapes:
+        raise InputError(
+            "There is no batch to show: the train_dataset is empty, or this Trainer makes the model's inputs "
+            "only as it trains."
+        )
     describer = _Describer(trainer)
     described = [list(describer.lines(row)) for row in shown]
     if not trainer.args.should_log:
@@ -57,26 +76,12 @@ def show_batch(trainer: Trainer, *, rows: int = 3) -> None:
 
 
 def _first_rows(trainer: Trainer, count: int) -> tuple[str, list[Row]]:
-    if trainer.train_dataset is None:
-        raise InputError("The Trainer has no train_dataset, so there is no batch to show.")
     shapes, rows = "", list[Row]()
-    try:
-        with side_batches(trainer, max(count, trainer.args.train_batch_size)) as batches:
-            for batch in batches:
-                shapes = shapes or _shapes(batch)
-                rows += rows_of(_with_labels(batch), count - len(rows))
-                if len(rows) >= count:
-                    break
-    except CannotUndo as error:
-        raise InputError(
-            f"show_batch cannot read these rows without changing the run, because {error}. Call it on a "
-            "second Trainer that has a list of a few rows as its train_dataset."
-        ) from None
-    if not shapes:
-        raise InputError(
-            "There is no batch to show: the train_dataset is empty, or this Trainer makes the model's inputs "
-            "only as it trains."
-        )
+    for batch in side_batches(trainer, max(count, trainer.args.train_batch_size)):
+        shapes = shapes or _shapes(batch)
+        rows += rows_of(_with_labels(batch), count - len(rows))
+        if len(rows) >= count:
+            break
     return shapes, rows
 
 

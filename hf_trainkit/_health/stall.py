@@ -12,9 +12,8 @@ from time import monotonic
 from types import FrameType
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.probes.base import LiveRun
+from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._trainer.ranks import is_waiting_for_ranks
-from hf_trainkit._trainer.stack import is_train_call
 
 STEP = "a training step"
 FETCH = "the fetch of a batch"
@@ -37,7 +36,11 @@ class Watchdog:
         self._latest = (FIRST_BATCH, monotonic())
         self._training_thread = threading.get_ident()
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="hf_trainkit watchdog", daemon=True)
+        # Only the thread holds the frame, so that a failed run's model is let go as the thread ends.
+        train = next((frame for frame in self._frames() if frame.f_code.co_name == "train"), None)
+        self._thread = threading.Thread(
+            target=self._watch, args=[train], name="hf_trainkit watchdog", daemon=True
+        )
         self._thread.start()
 
     def beat(self, coming: str) -> None:
@@ -49,20 +52,20 @@ class Watchdog:
         self._closed.set()
         self._thread.join(timeout=5)
 
-    def _watch(self) -> None:
+    def _watch(self, train: FrameType | None) -> None:
         tick = min(self._seconds / 4, 1.0)
         seen, waited = self._latest, 0.0
         while not self._closed.wait(tick):
             # Counting ticks, not reading the clock, leaves out the time that the process was suspended.
             seen, waited = self._latest, waited + tick if self._latest is seen else 0.0
-            if waited and not self._look(seen[0], waited):
+            # A callback that joined the Trainer late gets no event if train() raises.
+            if waited and (
+                train not in (frames := self._frames()) or not self._look(seen[0], waited, frames)
+            ):
                 return
 
-    def _look(self, phase: str, waited: float) -> bool:
+    def _look(self, phase: str, waited: float, frames: list[FrameType]) -> bool:
         """Report a stall if this is one, and return whether to go on watching."""
-        frames = [frame for frame, _ in traceback.walk_stack(top)] if (top := self._top_frame()) else []
-        if not any(is_train_call(frame, self._run.trainer) for frame in frames):
-            return False  # train() raised before the hooks could see it
         files = [frame.f_code.co_filename for frame in frames]
         steps = list(self._gaps[STEP])
         usual = median(steps) if steps else 0.0
@@ -80,8 +83,9 @@ class Watchdog:
         self._report(self._finding(phase, waited, usual, frames[0], is_waiting))
         return False
 
-    def _top_frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._training_thread)
+    def _frames(self) -> list[FrameType]:
+        top = sys._current_frames().get(self._training_thread)
+        return [frame for frame, _ in traceback.walk_stack(top)] if top else []
 
     def _finding(self, phase: str, waited: float, usual: float, top: FrameType, is_waiting: bool) -> Finding:
         stack = traceback.extract_stack(top)

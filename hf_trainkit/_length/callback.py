@@ -6,13 +6,14 @@ from typing import Any, Literal
 from torch import nn
 from transformers import Trainer
 
+from hf_trainkit._data.looks import Look, Looker, take
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._length.collator import GuardedCollator
 from hf_trainkit._length.errors import SequenceLengthError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._length.reporter import Reporter
-from hf_trainkit._length.review import Reviewer
+from hf_trainkit._length.review import Review, Reviewer
 from hf_trainkit._length.rules import read_rules
 from hf_trainkit._length.special_tokens import read_special_tokens
 from hf_trainkit._length.truncate import Truncator
@@ -22,12 +23,12 @@ from hf_trainkit._trainer.losses import has_own_loss
 from hf_trainkit._trainer.model import model_of
 from hf_trainkit._trainer.notices import notices_of
 from hf_trainkit._trainer.own_inputs import own_inputs
-from hf_trainkit._trainer.subscriber import Subscriber, has_callback
+from hf_trainkit._trainer.subscriber import has_callback
 
 _ATTACH = "Call guard.attach(trainer) before train(), evaluate() or predict()."
 
 
-class SequenceLengthGuardCallback(Subscriber):
+class SequenceLengthGuardCallback(Looker):
     """Stops a run with over-long rows before its first step, or cuts them so that it works.
 
         Trainer(..., callbacks=[SequenceLengthGuardCallback()])
@@ -74,9 +75,17 @@ class SequenceLengthGuardCallback(Subscriber):
         else:
             self._reporter.hand_over_to(notices_of(trainer))
         self._warn_of_unsafe_max_length(model)
-        reviewer = self._guard(loader, "train", model, kwargs.get("processing_class"), args, trainer)
-        datasets = {"train": loaders.dataset_of(loader), **(loaders.eval_sets(trainer) if trainer else {})}
-        self._reporter.announce([reviewer.review(data, split) for split, data in datasets.items()])
+        if trainer is None:
+            reviewer = self._guard(loader, "train", model, kwargs.get("processing_class"), None)
+            self._reporter.announce(take([reviewer.look(loaders.dataset_of(loader), "train")]))
+        else:
+            self._reporter.announce(self._take_first_looks(trainer))
+
+    def _looks(self, trainer: Trainer) -> list[Look[Review]]:
+        loader, model = trainer.callback_handler.train_dataloader, model_of(trainer)
+        reviewer = self._guard(loader, "train", model, trainer.processing_class, trainer)
+        datasets = {"train": loaders.dataset_of(loader), **loaders.eval_sets(trainer)}
+        return [reviewer.look(data, split) for split, data in datasets.items()]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._reporter.poll("train")
@@ -94,17 +103,15 @@ class SequenceLengthGuardCallback(Subscriber):
         self._reporter.close("train")
 
     def _on_loader(self, trainer: Trainer, loader: Any, split: str) -> None:
-        self._guard(loader, split, model_of(trainer), trainer.processing_class, trainer.args, trainer)
+        self._guard(loader, split, model_of(trainer), trainer.processing_class, trainer)
 
     def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
         split = self._evaluating = _apart_from_training(prefix)
-        reviewer = self._guard(
-            loader, split, model_of(trainer), trainer.processing_class, trainer.args, trainer
-        )
+        reviewer = self._guard(loader, split, model_of(trainer), trainer.processing_class, trainer)
         # During training, the eval sets were reviewed before the first step.
         if not trainer.is_in_train and split != TRAIN_SAMPLE:
             self._warn_of_unsafe_max_length(model_of(trainer))
-            self._reporter.announce([reviewer.review(loaders.dataset_of(loader), split)])
+            self._reporter.announce([reviewer.review_stored(loaders.dataset_of(loader), split)])
 
     def _on_evaluation_end(self, prefix: str) -> None:
         # TrainMetricsCallback's sample holds training rows, which have been reported as such.
@@ -112,7 +119,7 @@ class SequenceLengthGuardCallback(Subscriber):
             self._reporter.close(_apart_from_training(prefix))
 
     def _guard(
-        self, loader: Any, split: str, model: nn.Module, processor: Any, args: Any, trainer: Trainer | None
+        self, loader: Any, split: str, model: nn.Module, processor: Any, trainer: Trainer | None
     ) -> Reviewer:
         """Put the checks into `loader`. Each time anew: the model may have been replaced or resized."""
         inner = loaders.torch_loader(loader)
@@ -135,9 +142,7 @@ class SequenceLengthGuardCallback(Subscriber):
             )
             notes = self._reporter.notes_for(split, inner.num_workers, rules)
             loaders.replace_users_collator(inner, GuardedCollator(collator, rules, truncator, split, notes))
-        return Reviewer(
-            rules, truncator, collator, loaders.used_columns(trainer) if trainer else None, args.device, own
-        )
+        return Reviewer(rules, truncator, collator, loaders.used_columns(trainer) if trainer else None, own)
 
     def _warn_of_unsafe_max_length(self, model: nn.Module) -> None:
         if self.max_length is None:

@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from hf_trainkit._length.columns import from_batch
 from hf_trainkit._length.errors import SequenceLengthError
-from hf_trainkit._length.faults import Fault, Kind, find_offenders, masks_end_token
+from hf_trainkit._length.faults import Fault, FaultKind, find_offenders, masks_end_token
 from hf_trainkit._length.messages import describe, describe_refusal, without_echoes
 from hf_trainkit._length.rules import Rules
 from hf_trainkit._length.truncate import HarmfulCut, Truncator
@@ -25,7 +25,7 @@ class BatchNotes:
     """
 
     def __init__(self, workers: int) -> None:
-        self._pages = torch.zeros(workers + 1, len(Kind) + 1, 3, dtype=torch.int64, device="cpu")
+        self._pages = torch.zeros(workers + 1, len(FaultKind) + 1, 3, dtype=torch.int64, device="cpu")
         if workers:
             self._pages.share_memory_()
 
@@ -46,7 +46,7 @@ class BatchNotes:
     def faults(self) -> list[Fault]:
         pages = self._pages.numpy()
         written = np.argwhere(pages[:, 1:, 0]).tolist()
-        return [Fault(Kind(line + 1), *pages[page, line + 1].tolist()) for page, line in written]
+        return [Fault(FaultKind(line + 1), *pages[page, line + 1].tolist()) for page, line in written]
 
     def clear(self) -> None:
         self._pages.numpy()[:] = 0
@@ -119,9 +119,9 @@ def batch_faults(batch: Any, rules: Rules) -> list[Fault]:
         total = next(iter(columns.values())).rows
         faults += [Fault.of(offenders, total, in_batch=True) for offenders in find_offenders(columns, rules)]
         if rules.end_that_pads is not None and masks_end_token(columns, rules):
-            faults.append(Fault(Kind.END_IS_PAD, total, total, rules.end_that_pads))
+            faults.append(Fault(FaultKind.END_IS_PAD, total, total, rules.end_that_pads))
     if rules.inputs.tokens and not any("input_ids" in columns for columns in blocks):
-        faults.append(Fault(Kind.UNSEEN, 1, 1, 0))
+        faults.append(Fault(FaultKind.UNSEEN, 1, 1, 0))
     return without_echoes(faults) if faults else faults
 
 

@@ -12,7 +12,7 @@ from hf_trainkit._length.rules import LABEL_COLUMNS, Rules
 from hf_trainkit._trainer.labels import IGNORED
 
 
-class Kind(Enum):
+class FaultKind(Enum):
     LONG_INPUTS = auto()
     LONG_LABELS = auto()
     PADDED_INPUTS = auto()  # too long only with their padding
@@ -32,15 +32,15 @@ class Kind(Enum):
 
 
 _SIDES = {
-    Kind.LONG_INPUTS: "inputs",
-    Kind.PADDED_INPUTS: "inputs",
-    Kind.LONG_LABELS: "labels",
-    Kind.PADDED_LABELS: "labels",
+    FaultKind.LONG_INPUTS: "inputs",
+    FaultKind.PADDED_INPUTS: "inputs",
+    FaultKind.LONG_LABELS: "labels",
+    FaultKind.PADDED_LABELS: "labels",
 }
 
 
 class Offenders(NamedTuple):
-    kind: Kind
+    kind: FaultKind
     rows: np.ndarray
     values: np.ndarray  # each row's length, or its id or label that is out of range
 
@@ -49,7 +49,7 @@ class Offenders(NamedTuple):
 class Fault:
     """`count` of `total` rows have it. `row` is the worst one's index in a dataset, and None in a batch."""
 
-    kind: Kind
+    kind: FaultKind
     count: int
     total: int
     worst: int
@@ -64,9 +64,9 @@ class Fault:
     def is_error(self, rules: Rules) -> bool:
         if side := self.kind.side:
             return rules.limit(side).hard
-        if self.kind is Kind.CLASS_LABEL:
+        if self.kind is FaultKind.CLASS_LABEL:
             return not rules.own_loss  # which may give labels a meaning of its own
-        return self.kind in (Kind.TOKEN_ID, Kind.TOKEN_TYPE, Kind.LABEL_ID)
+        return self.kind in (FaultKind.TOKEN_ID, FaultKind.TOKEN_TYPE, FaultKind.LABEL_ID)
 
 
 def find_offenders(block: Mapping[str, Column], rules: Rules) -> list[Offenders]:
@@ -75,17 +75,17 @@ def find_offenders(block: Mapping[str, Column], rules: Rules) -> list[Offenders]
     if (ids := block.get("input_ids")) and rules.vocabulary:
         # Images and sounds stand in the text as ids that no table holds, in some models as negative ones.
         size = max([rules.vocabulary, *(token + 1 for token in rules.placeholders)])
-        found += _out_of_range(Kind.TOKEN_ID, ids, size, negatives=rules.multimodal)
+        found += _out_of_range(FaultKind.TOKEN_ID, ids, size, negatives=rules.multimodal)
     if (types := block.get("token_type_ids")) and rules.token_types:
-        found += _out_of_range(Kind.TOKEN_TYPE, types, rules.token_types, negatives=False)
+        found += _out_of_range(FaultKind.TOKEN_TYPE, types, rules.token_types, negatives=False)
     if labels and labels.values is not None:
         if rules.classes:
-            found += _out_of_range(Kind.CLASS_LABEL, labels, rules.classes, negatives=False)
+            found += _out_of_range(FaultKind.CLASS_LABEL, labels, rules.classes, negatives=False)
         elif rules.label_vocabulary and not rules.placeholders and _is_flat(labels):
-            found += _out_of_range(Kind.LABEL_ID, labels, rules.label_vocabulary, negatives=True)
+            found += _out_of_range(FaultKind.LABEL_ID, labels, rules.label_vocabulary, negatives=True)
         if labels.lengths is not None and rules.labels_every_row:
             highest = per_row(np.maximum, labels.values, labels.offsets, IGNORED)
-            found.append(_where(Kind.UNSUPERVISED, highest == IGNORED, highest))
+            found.append(_where(FaultKind.UNSUPERVISED, highest == IGNORED, highest))
     return [offenders for offenders in found if len(offenders.rows)]
 
 
@@ -124,8 +124,8 @@ def _long_inputs(block: Mapping[str, Column], rules: Rules) -> Iterator[Offender
     real, mask = lengths, block.get("attention_mask")
     if mask and mask.values is not None and _is_flat(ids) and np.array_equal(mask.offsets, ids.offsets):
         real = np.minimum(lengths, per_row(np.add, mask.values != 0, mask.offsets))
-    yield _where(Kind.LONG_INPUTS, real > limit, real)
-    yield _where(Kind.PADDED_INPUTS, (real <= limit) & (lengths > limit), lengths)
+    yield _where(FaultKind.LONG_INPUTS, real > limit, real)
+    yield _where(FaultKind.PADDED_INPUTS, (real <= limit) & (lengths > limit), lengths)
 
 
 def _longest_packed(block: Mapping[str, Column], ids: Column, rules: Rules) -> np.ndarray:
@@ -153,15 +153,15 @@ def _long_labels(block: Mapping[str, Column], labels: Column | None, rules: Rule
     real = text.lengths
     if text.values is not None:
         real = np.minimum(real, per_row(np.add, text.values != IGNORED, text.offsets))
-    yield _where(Kind.LONG_LABELS, real > limit, real)
-    yield _where(Kind.PADDED_LABELS, (real <= limit) & (text.lengths > limit), text.lengths)
+    yield _where(FaultKind.LONG_LABELS, real > limit, real)
+    yield _where(FaultKind.PADDED_LABELS, (real <= limit) & (text.lengths > limit), text.lengths)
 
 
-def _out_of_range(kind: Kind, column: Column, size: int, *, negatives: bool) -> list[Offenders]:
+def _out_of_range(kind: FaultKind, column: Column, size: int, *, negatives: bool) -> list[Offenders]:
     values = column.values
     if values is None or not len(values) or (values.max() < size and (negatives or values.min() >= 0)):
         return []
-    if kind is Kind.CLASS_LABEL:
+    if kind is FaultKind.CLASS_LABEL:
         values = np.where(values == IGNORED, 0, values)
     highest = per_row(np.maximum, values, column.offsets)
     lowest = np.zeros_like(highest) if negatives else per_row(np.minimum, values, column.offsets)
@@ -173,6 +173,6 @@ def _is_flat(column: Column) -> bool:
     return column.lengths is not None and np.array_equal(np.diff(column.offsets), column.lengths)
 
 
-def _where(kind: Kind, offends: np.ndarray, values: np.ndarray) -> Offenders:
+def _where(kind: FaultKind, offends: np.ndarray, values: np.ndarray) -> Offenders:
     rows = np.flatnonzero(offends)
     return Offenders(kind, rows, values[rows])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from hf_trainkit._length.faults import Fault, Kind
+from hf_trainkit._length.faults import Fault, FaultKind
 from hf_trainkit._length.rules import Rules
 from hf_trainkit._text import counted
 from hf_trainkit._trainer.notices import Notice
@@ -10,11 +10,14 @@ from hf_trainkit._trainer.notices import Notice
 # transformers stores "no limit" as 1e30.
 _NO_TOKENIZER_LIMIT = 1e9
 _TRUNCATE = 'SequenceLengthGuardCallback(on_overflow="truncate")'
-_EXPLAINED_BY = {Kind.PADDED_INPUTS: Kind.LONG_INPUTS, Kind.PADDED_LABELS: Kind.LONG_LABELS}
+_EXPLAINED_BY = {
+    FaultKind.PADDED_INPUTS: FaultKind.LONG_INPUTS,
+    FaultKind.PADDED_LABELS: FaultKind.LONG_LABELS,
+}
 _HEALTH_CODES = {
-    Kind.END_IS_PAD: "no-end-token",
-    Kind.UNSUPERVISED: "targets-lost",
-    Kind.CLASS_LABEL: "bad-class-label",
+    FaultKind.END_IS_PAD: "no-end-token",
+    FaultKind.UNSUPERVISED: "targets-lost",
+    FaultKind.CLASS_LABEL: "bad-class-label",
 }
 
 
@@ -28,41 +31,41 @@ def as_notices(fault: Fault, description: str) -> list[Notice]:
 def without_echoes(faults: Iterable[Fault]) -> list[Fault]:
     """Drop what only follows from another fault, such as padding to the length of an over-long row."""
     by_kind = {fault.kind: fault for fault in faults}
-    causes = _EXPLAINED_BY | {Kind.LABEL_ID: Kind.TOKEN_ID}
+    causes = _EXPLAINED_BY | {FaultKind.LABEL_ID: FaultKind.TOKEN_ID}
     return [fault for kind, fault in by_kind.items() if causes.get(kind) not in by_kind]
 
 
 def describe(fault: Fault, split: str, rules: Rules, *, truncating: bool = False) -> str:
     if fault.kind.side:
         return _too_long(fault, split, rules, truncating)
-    if fault.kind is Kind.UNSEEN:
+    if fault.kind is FaultKind.UNSEEN:
         return (
             f"The length guard cannot see the model's inputs: {_batch(split)} holds no input_ids. Nothing "
             f"checks that they fit the {counted(rules.inputs.tokens or 0, 'token')} of {rules.model}, "
             "so limit their length where they are tokenized."
         )
-    if fault.kind is Kind.END_IS_PAD:
+    if fault.kind is FaultKind.END_IS_PAD:
         return (
             f"The end token (id {rules.end_that_pads}) is never supervised in {_batch(split)}: it is also "
             "the pad token, and is masked as padding. The model will not learn to stop.\n"
             "Give the tokenizer a pad token of its own, or store labels and use DataCollatorForSeq2Seq."
         )
     subject = f"{_rows(fault, split)} {'has' if fault.count == 1 else 'have'}"
-    if fault.kind is Kind.UNSUPERVISED:
+    if fault.kind is FaultKind.UNSUPERVISED:
         first = "" if fault.row is None else f" (first: row {fault.row:,})"
         return (
             f"{subject} no supervised token: every label is -100{first}.\n"
             "A batch of such rows has a training loss of 0 and an eval loss of NaN.\n"
             "The answer was probably cut off or masked with the prompt. Fix the masking, or filter them out."
         )
-    if fault.kind is Kind.TOKEN_TYPE:
+    if fault.kind is FaultKind.TOKEN_TYPE:
         return (
             f"{subject} token_type_ids outside the table of {rules.model}, which has "
             f"{counted(rules.token_types or 0, 'row')} (type {fault.worst}{_at_row(fault)}).\n"
             "The tokenizer is probably another model's. Load the one that goes with the model, or tokenize "
             "with return_token_type_ids=False."
         )
-    return f"{subject} {(_bad_class if fault.kind is Kind.CLASS_LABEL else _bad_id)(fault, rules)}"
+    return f"{subject} {(_bad_class if fault.kind is FaultKind.CLASS_LABEL else _bad_id)(fault, rules)}"
 
 
 def describe_cuts_ahead(fault: Fault, tokens: int, split: str, rules: Rules) -> str:
@@ -89,11 +92,11 @@ def describe_partial_scan(read: int, total: int, split: str) -> str:
 
 
 def describe_skipped_scan(reason: str, split: str) -> str:
-    return f"The {_name(split)} rows are checked as they are loaded, and not in advance: {reason}."
+    return f"The {_name(split)} rows are checked as they are loaded, and not in advance, because {reason}."
 
 
 def _bad_id(fault: Fault, rules: Rules) -> str:
-    is_input = fault.kind is Kind.TOKEN_ID
+    is_input = fault.kind is FaultKind.TOKEN_ID
     size = rules.vocabulary if is_input else rules.label_vocabulary
     problem = (
         f"a token id{'' if is_input else ' in the labels'} outside the embedding table of {rules.model}, "
@@ -124,10 +127,10 @@ def _too_long(fault: Fault, split: str, rules: Rules, truncating: bool) -> str:
     owner = f"the decoder of {rules.model}" if side == "labels" else rules.model
     verb = ("has labels" if is_one else "have labels") if side == "labels" else ("is" if is_one else "are")
     allows = "accepts" if limit.hard else "was made for"
-    is_users = rules.overridden and limit == rules.inputs
+    is_set = rules.overridden and limit == rules.inputs
     lines = [
         f"{_rows(fault, split)} {verb} longer than the {counted(limit.tokens or 0, 'token')} that "
-        f"{'the guard allows' if is_users else f'{owner} {allows}'} "
+        f"{'the guard allows' if is_set else f'{owner} {allows}'} "
         f"(longest: {counted(fault.worst, 'token')}{_at_row(fault)}).",
         f"Where the limit comes from: {limit.reason}.",
     ]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from hf_trainkit._length import messages
 from hf_trainkit._length.collator import BatchNotes
 from hf_trainkit._length.errors import SequenceLengthError
-from hf_trainkit._length.faults import Fault, Kind
+from hf_trainkit._length.faults import Fault, FaultKind
 from hf_trainkit._length.review import Review
 from hf_trainkit._length.rules import Rules
 from hf_trainkit._trainer.notices import Notice
@@ -19,7 +19,7 @@ class Reporter:
         # Kept for good, since persistent workers go on writing to the notes that they started with.
         self._notes: dict[str, dict[int, BatchNotes]] = defaultdict(dict)
         self._rules: dict[str, Rules] = {}
-        self._known: dict[str, set[Kind]] = defaultdict(set)
+        self._known: dict[str, set[FaultKind]] = defaultdict(set)
         self._counted: set[str] = set()
         self._notices: list[Notice] = []
         self.warn = WarnOnce(__name__)
@@ -78,6 +78,6 @@ class Reporter:
             if fault.kind not in self._known[split]:
                 self._known[split].add(fault.kind)
                 # Only training suffers from it.
-                if fault.kind is not Kind.END_IS_PAD or split == "train":
+                if fault.kind is not FaultKind.END_IS_PAD or split == "train":
                     self.warn(text := messages.describe(fault, split, self._rules[split]))
                     self._notices += messages.as_notices(fault, text)

@@ -8,13 +8,10 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow.compute as pc
-import torch
 
-from hf_trainkit._data.rows import is_stream, reading, row_blocks, stored_blocks
-from hf_trainkit._data.snapshot import CannotUndo
-from hf_trainkit._data.untouched import untouched
+from hf_trainkit._data.rows import is_stored, row_blocks, stored_blocks
 from hf_trainkit._length.columns import CHECKED_COLUMNS, Column, from_arrow, from_rows
-from hf_trainkit._length.faults import Kind, Offenders, find_offenders
+from hf_trainkit._length.faults import FaultKind, Offenders, find_offenders
 from hf_trainkit._length.rules import Rules
 from hf_trainkit._trainer.own_inputs import OwnInputs
 
@@ -31,34 +28,21 @@ class Scan:
 
     rows: int
     offenders: list[Offenders]
-    obstacle: str | None = None  # why rows that could have been read in advance were not
 
 
 def scan_dataset(
-    dataset: Any,
-    rules: Rules,
-    device: torch.device,
-    used: Collection[str] | None = None,
-    own: OwnInputs | None = None,
+    dataset: Any, rules: Rules, used: Collection[str] | None = None, own: OwnInputs | None = None
 ) -> Scan:
-    """`used` names the columns that reach the collator. What cannot be read in advance gives 0 rows."""
+    """`used` names the columns that reach the collator. Rows without tokens give a scan of 0 rows."""
     names = [name for name in CHECKED_COLUMNS if used is None or name in used]
-    if is_stream(dataset):
-        return Scan(0, [])
-    try:
-        if own and (own.joined or own.measure):
-            return _scan_own_inputs(dataset, rules, own, device)
-        if isinstance(dataset, datasets.Dataset):
-            return _scan_arrow(dataset, rules, names)
-        with reading(dataset, device):
-            return _scan_blocks(_python_blocks(dataset, names), rules)
-    except CannotUndo as error:
-        return Scan(0, [], f"reading them could change the run, because {error}")
-    except Exception as error:  # They may only load in a worker. If they are broken, Trainer will say so.
-        return Scan(0, [], f"reading them here failed ({error!r})")
+    if own and (own.joined or own.measure):
+        return _scan_own_inputs(dataset, rules, own)
+    if isinstance(dataset, datasets.Dataset) and is_stored(dataset):
+        return _scan_arrow(dataset, rules, names)
+    return _scan_blocks(_python_blocks(dataset, names), rules)
 
 
-def _scan_own_inputs(dataset: Any, rules: Rules, own: OwnInputs, device: torch.device) -> Scan:
+def _scan_own_inputs(dataset: Any, rules: Rules, own: OwnInputs) -> Scan:
     """Only lengths are checked: the trainer has yet to put the sequences together."""
     limit, everything = rules.inputs.tokens, range(len(dataset))
     if limit is None or (own.cap and own.cap + own.generated <= limit):
@@ -69,10 +53,8 @@ def _scan_own_inputs(dataset: Any, rules: Rules, own: OwnInputs, device: torch.d
         return len(lengths), {"input_ids": Column(None, np.arange(len(lengths) + 1), lengths)}
 
     if own.measure:
-        with untouched(dataset, own.measure, device=device):
-            return _scan_blocks(
-                (block(own.measure(rows)) for rows in row_blocks(dataset, everything, PYTHON_SECONDS)), rules
-            )
+        blocks = row_blocks(dataset, everything, PYTHON_SECONDS)
+        return _scan_blocks((block(own.measure(rows)) for rows in blocks), rules)
     tables = stored_blocks(
         dataset, sorted({name for parts in own.joined for name in parts}), everything, np.inf
     )
@@ -87,8 +69,7 @@ def _scan_arrow(dataset: datasets.Dataset, rules: Rules, names: list[str]) -> Sc
     shown = dataset.format
     visible = dataset.column_names if shown["output_all_columns"] else shown["columns"]
     names = [name for name in names if name in visible]
-    # Under with_transform, the stored rows are not the ones that the collator gets.
-    if shown["type"] == "custom" or not names:
+    if not names:
         return Scan(0, [])
     table, mapping = dataset.data.table.select(names), dataset._indices
     if mapping is not None and len(dataset) < _SPARSE_SELECTION * len(table):
@@ -128,7 +109,7 @@ def _through_mapping(stored: Offenders, mapping: Any, stored_rows: int) -> Offen
 
 
 def _python_blocks(dataset: Any, names: list[str]) -> Iterator[tuple[int, dict[str, Column]]]:
-    seconds = np.inf if isinstance(dataset, list | tuple) else PYTHON_SECONDS
+    seconds = np.inf if is_stored(dataset) else PYTHON_SECONDS
     for rows in row_blocks(dataset, range(len(dataset)), seconds):
         present = [
             name
@@ -148,5 +129,5 @@ def _scan_blocks(blocks: Iterable[tuple[int, dict[str, Column]]], rules: Rules) 
             rows[found.kind].append(found.rows + start)
             values[found.kind].append(found.values)
         start += size
-    kinds = [kind for kind in Kind if kind in rows]
+    kinds = [kind for kind in FaultKind if kind in rows]
     return Scan(start, [Offenders(k, np.concatenate(rows[k]), np.concatenate(values[k])) for k in kinds])

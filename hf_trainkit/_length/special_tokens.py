@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_trainkit._data.untouched import untouched
-from hf_trainkit._log import get_logger
-
-logger = get_logger(__name__)
+from hf_trainkit._log import note_swallowed
+from hf_trainkit._trainer.aside import preserved_random_state
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,7 @@ def read_special_tokens(tokenizer: Any) -> SpecialTokens:
     """Learn where they stand from how the tokenizer encodes two short texts."""
     if tokenizer is None:
         return SpecialTokens()
-    with untouched(tokenizer, device=torch.device("cpu")):
+    with preserved_random_state(torch.device("cpu")):
         single, added = _frame(tokenizer, "a")
         pair, added_to_pair = _frame(tokenizer, "a", "a")
     special_ids = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id, tokenizer.mask_token_id}
@@ -135,7 +133,7 @@ def _frame(tokenizer: Any, *texts: str) -> tuple[Frame | None, set[int]]:
         text = [index for index, is_added in enumerate(added) if not is_added]
         start, stop = text[0], text[-1] + 1
     except Exception as error:  # Tokenizers for tables and pages take more than text.
-        logger.debug("Cannot learn where the tokenizer puts its special tokens: %r", error)
+        note_swallowed(error)
         return None, set()
     middle = tuple(ids[index] for index in range(start, stop) if added[index])
     frame = Frame(start, middle, len(ids) - stop, types[start] != types[stop - 1])

@@ -1,15 +1,12 @@
 """The parts of the data loaders that Trainer builds."""
 
 import copy
-import re
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import RemoveColumnsCollator
-
-from hf_trainkit._trainer.loss_code import overrides_of
 
 
 def torch_loader(loader: Any) -> DataLoader | None:
@@ -61,16 +58,12 @@ def tokenizer_among(*holders: object) -> PreTrainedTokenizerBase | None:
     return None
 
 
-def keeps_order(trainer: Trainer) -> bool:
-    """Return whether rows are known to come in the order of the dataset."""
-    if getattr(trainer.args, "train_sampling_strategy", None) == "sequential":
-        return True
-    return any(
-        re.search(r"SequentialSampler|shuffle=False|return None$", body)
-        or ("DataLoader(" in body and not re.search("shuffle|ampler", body))
-        for method in ("_get_train_sampler", "get_train_dataloader")
-        for body in overrides_of(trainer, method)[0]
-    )
+def keeps_order(loader: Any) -> bool:
+    """Return whether the loader is known to give the rows in the order of the dataset."""
+    sampler: Any = torch_loader(loader)
+    while (inner := getattr(sampler, "batch_sampler", None)) is not None:  # Accelerate wraps it.
+        sampler = inner
+    return isinstance(getattr(sampler, "sampler", None), SequentialSampler)
 
 
 def eval_sets(trainer: Trainer) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import time
 import weakref
 from functools import partial
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import hf_trainkit
 from hf_trainkit import TrainingHealthCallback, diagnose
-from hf_trainkit._health.probes import base
+from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules import held_out
 from hf_trainkit._trainer.sharding import is_sharded
 from tests.support.health import (
@@ -22,7 +23,9 @@ from tests.support.health import (
     HEALTHY,
     AfterStep,
     Net,
+    UnshiftedLM,
     codes,
+    language_run,
     memorising,
     poison,
     run,
@@ -205,7 +208,7 @@ def test_unusual_output_is_no_trouble(tmp_path):
 
 @pytest.mark.swallows
 def test_probe_that_fails_steps_aside_and_the_others_go_on(tmp_path, monkeypatch, caplog, swallowed):
-    monkeypatch.setattr(base.LiveRun, "rates", lambda _: 1 / 0)
+    monkeypatch.setattr(LiveRun, "rates", lambda _: 1 / 0)
     callback, trainer = watched(twisted("softmax"), tmp_path)
     assert (codes(callback.findings), trainer.state.global_step) == (["softmax-twice"], 40)
     assert "skips weights-reset: it cannot work on this run (ZeroDivisionError" in caplog.text
@@ -277,7 +280,7 @@ def test_the_model_is_not_run_again_where_that_would_call_a_users_hook(tmp_path,
     assert caplog.text.count("because that would call your hooks") == 1
 
 
-def test_a_classifier_with_quantisation_observers_is_run_again_as_a_copy(tmp_path):
+def test_a_classifier_with_quantisation_observers_is_run_again_and_keeps_their_ranges(tmp_path):
     def observed():
         model = tiny_classifier()
         model.classifier = torch.nn.Sequential(torch.ao.quantization.default_fake_quant(), model.classifier)
@@ -286,6 +289,56 @@ def test_a_classifier_with_quantisation_observers_is_run_again_as_a_copy(tmp_pat
     scenario = partial(run, model=observed, max_steps=17, learning_rate=1e-5, eval_strategy="no")
     (plain := scenario(tmp_path, [])).train()
     assert same_weights(plain.model, watched(scenario, tmp_path)[1].model)
+
+
+def patched(model, invites_kernels):
+    """Replace a layer's forward, as `kernels.kernelize` does with code from the Hub."""
+    layer = model.bert.encoder.layer[0].intermediate
+    layer.forward = MethodType(lambda self, states: type(self).forward(self, states), layer)
+    if invites_kernels:
+        invites_kernels.setattr(type(layer), "kernel_layer_name", "Intermediate", raising=False)
+    return model
+
+
+@pytest.mark.parametrize("is_kernel", [True, False])
+def test_a_kernel_from_the_hub_is_not_taken_for_a_users_hook(tmp_path, monkeypatch, caplog, is_kernel):
+    model = patched(tiny_classifier(), is_kernel and monkeypatch)
+    watched(
+        partial(run, parts={"model": model}, max_steps=9, learning_rate=1e-6, eval_strategy="no"), tmp_path
+    )
+    assert ("may miss" in caplog.text) is not is_kernel
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_be_run_again_is_still_seen_to_copy(tmp_path):
+    model = tiny_gpt2(UnshiftedLM)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    (finding,) = watched(partial(language_run, model=lambda: model), tmp_path)[0].findings
+    assert "It copies" in finding.evidence
+
+
+def test_a_second_pass_neither_copies_the_model_nor_writes_to_its_8_bit_weights(tmp_path):
+    class Quantised(Net):
+        __deepcopy__ = __reduce_ex__ = None
+        passes = []  # noqa: RUF012
+
+        def forward(self, input_ids, labels):
+            self.passes.append((self.training, self.codes.data_ptr(), self.codes._version))
+            return super().forward(input_ids, labels)
+
+    model = Quantised()
+    model.codes = torch.nn.Parameter(torch.ones(8, dtype=torch.int8), requires_grad=False)
+    watched(
+        partial(run, parts={"model": model}, max_steps=9, learning_rate=1e-6, eval_strategy="no"), tmp_path
+    )
+    assert set(Quantised.passes) == {(mode, model.codes.data_ptr(), 0) for mode in (True, False)}
+
+
+@pytest.mark.parametrize("loss", [{"total": 0.5}, "high", None, [0.5]])
+def test_a_logged_loss_that_is_no_number_is_passed_over(tmp_path, loss):
+    logs = AfterStep({1, 3}, lambda _: trainer.log({"loss": loss}))
+    trainer = run(tmp_path, [health := TrainingHealthCallback()], also=[logs], max_steps=4)
+    assert (trainer.train().global_step, health.findings) == (4, [])
 
 
 def test_each_evaluation_is_judged_by_its_own_set_alone(tmp_path, monkeypatch):

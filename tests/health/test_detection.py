@@ -3,7 +3,8 @@
 import pytest
 
 from hf_trainkit import diagnose
-from hf_trainkit._health.catalog import CODES
+from hf_trainkit._health.catalog import CODES, PROBE_MODULES
+from hf_trainkit._health.live.probe import load_probe
 from tests.support.health import ALSO, FAULTS, HEALTHY, codes, watched
 from tests.support.health_mistakes import IN_TRAINING, SET_UP
 
@@ -25,6 +26,10 @@ def test_healthy_run_gets_no_finding(name, tmp_path):
     callback, trainer = watched(HEALTHY[name], tmp_path)
     trainer.save_state()
     assert callback.findings == diagnose(tmp_path) == []
+
+
+def test_each_probe_is_in_the_module_named_for_its_code():
+    assert {code: load_probe(code).__module__ for code in PROBE_MODULES} == PROBE_MODULES
 
 
 def test_every_code_is_planted():

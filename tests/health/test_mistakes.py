@@ -1,14 +1,16 @@
 """Each everyday mistake gets its code and no other, and its nearest harmless twin gets none."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
+import transformers as tf
+from torch.nn import functional
 
 from hf_trainkit import SequenceLengthGuardCallback, TrainingHealthCallback, diagnose
 from hf_trainkit._health.catalog import CODES
 from hf_trainkit._health.diagnose import examine
-from hf_trainkit._trainer.loss_code import loss_factor
 from tests.support.curves import warnings_in
 from tests.support.health import codes, run, watched
 from tests.support.health_mistakes import (
@@ -19,6 +21,8 @@ from tests.support.health_mistakes import (
     MeanLoss,
     bert,
     classified,
+    question,
+    shifted,
     short_run,
     with_lm_collator,
 )
@@ -82,18 +86,52 @@ def test_a_trainer_that_had_no_callback_is_judged_after_training(name, tmp_path)
     assert codes(diagnose(trainer)) == [code]
 
 
+class Shares(tf.Trainer):
+    """Its last operation is a mean, of one number."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return (model(**inputs, num_items_in_batch=num_items_in_batch).loss * 2).mean()
+
+
+class DividesLater(MeanLoss):
+    def training_step(self, *args, **kwargs):
+        return super().training_step(*args, **kwargs) / self.args.gradient_accumulation_steps
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"cls": MeanLoss}, {"model": bert, "row": classified}, {"label_smoothing_factor": 0.1}]
+    "options",
+    [
+        {},
+        {"cls": MeanLoss},
+        {"cls": Shares},
+        {"cls": DividesLater},
+        {"model": bert, "row": classified},
+        {"model": partial(bert, tf.BertForQuestionAnswering), "row": partial(question, unanswerable=0)},
+        {"label_smoothing_factor": 0.1},
+    ],
 )
 def test_the_loss_factor_is_the_one_that_trainer_really_logs(tmp_path, options):
     def first_loss(steps):
         sizes = {"gradient_accumulation_steps": steps, "per_device_train_batch_size": 32 // steps}
-        trainer = short_run(tmp_path, [], max_steps=1, logging_steps=1, **sizes, **options)
-        trainer.train()
-        return trainer.state.log_history[0]["loss"], loss_factor(trainer)
+        scenario = partial(short_run, max_steps=1, logging_steps=1, **sizes, **options)
+        health, trainer = watched(scenario, tmp_path)
+        return trainer.state.log_history[0]["loss"], [each.evidence for each in health.findings]
 
-    (plain, one), (accumulated, factor) = first_loss(1), first_loss(4)
-    assert (one, round(accumulated / plain)) == (1, factor)
+    (plain, none), (accumulated, found) = first_loss(1), first_loss(4)
+    assert none == []
+    assert ["4 times too large" in each for each in found] == [True] * (round(accumulated / plain) == 4)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_shift_is_told_by_the_value_of_the_loss_and_not_by_its_source(tmp_path, offset):
+    class Own(tf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            shift_labels = inputs.pop("labels")[:, offset:]
+            logits = model(**inputs).logits[:, : shift_labels.shape[1]]
+            return functional.cross_entropy(logits.transpose(1, 2), shift_labels)
+
+    found = ["labels-shifted"] * offset
+    assert before_during_and_after(partial(short_run, cls=Own, row=shifted), tmp_path) == (found, found)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -68,12 +68,6 @@ def look_twice(trainer):
     show_batch(trainer)
 
 
-def refused(trainer):
-    assert diagnose(trainer) == []
-    with pytest.raises(InputError, match="without changing the run"):
-        show_batch(trainer)
-
-
 def set_ups(sources):
     """Each source in one of the places, in turn."""
     places = list(stateful.PLACES.values())
@@ -86,9 +80,3 @@ def set_ups(sources):
 @pytest.mark.parametrize("setup", [*set_ups(stateful.REWINDABLE), stateful.edited_in_place])
 def test_a_look_before_training_leaves_the_weights_bit_for_bit(setup, tmp_path):
     assert same_weights(trained(tmp_path, setup, look_twice), trained(tmp_path, setup, id))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("setup", list(set_ups(stateful.UNREWINDABLE)))
-def test_data_that_cannot_be_put_back_is_not_read(setup, tmp_path):
-    assert same_weights(trained(tmp_path, setup, refused), trained(tmp_path, setup, id))

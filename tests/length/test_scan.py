@@ -1,12 +1,11 @@
 import pytest
-import torch
 from datasets import Dataset, Features, LargeList, Sequence, Value, concatenate_datasets
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_trainkit import LengthLimit, SequenceLengthError
 from hf_trainkit._length import scan
-from hf_trainkit._length.faults import Kind
+from hf_trainkit._length.faults import FaultKind
 from hf_trainkit._length.rules import Rules
 from tests.support.length import ByIndex, arrow_rows, guarded_trainer, rows, said
 
@@ -14,7 +13,7 @@ RULES = Rules("Model", LengthLimit(4, True, ""), vocabulary=10, labels_every_row
 
 
 def found(dataset):
-    result = scan.scan_dataset(dataset, RULES, torch.device("cpu"))
+    result = scan.scan_dataset(dataset, RULES)
     assert result.rows == len(dataset)
     return {o.kind: list(zip(o.rows.tolist(), o.values.tolist(), strict=True)) for o in result.offenders}
 
@@ -22,9 +21,9 @@ def found(dataset):
 def by_loop(dataset):
     ids, labels = [row["input_ids"] for row in dataset], [row["labels"] for row in dataset]
     expected = {
-        Kind.LONG_INPUTS: [(i, len(row)) for i, row in enumerate(ids) if len(row) > 4],
-        Kind.TOKEN_ID: [(i, max(row)) for i, row in enumerate(ids) if max(row, default=0) >= 10],
-        Kind.UNSUPERVISED: [(i, -100) for i, row in enumerate(labels) if set(row) <= {-100}],
+        FaultKind.LONG_INPUTS: [(i, len(row)) for i, row in enumerate(ids) if len(row) > 4],
+        FaultKind.TOKEN_ID: [(i, max(row)) for i, row in enumerate(ids) if max(row, default=0) >= 10],
+        FaultKind.UNSUPERVISED: [(i, -100) for i, row in enumerate(labels) if set(row) <= {-100}],
     }
     return {kind: offenders for kind, offenders in expected.items() if offenders}
 
@@ -44,21 +43,26 @@ def test_finds_what_a_python_loop_finds_however_the_rows_were_selected(monkeypat
 
 def test_reads_choices_fixed_sizes_and_missing_cells():
     choices = [{"input_ids": [[1, 2, 3], [1, 2, 3]]}, {"input_ids": [[1], [1, 2, 3, 4, 5]]}]
-    assert found(choices) == found(Dataset.from_list(choices)) == {Kind.LONG_INPUTS: [(1, 5)]}
+    assert found(choices) == found(Dataset.from_list(choices)) == {FaultKind.LONG_INPUTS: [(1, 5)]}
     fixed = Dataset.from_dict({"input_ids": [[1] * 5]}, Features({"input_ids": Sequence(Value("uint16"), 5)}))
-    assert found(fixed.with_format("torch")) == {Kind.LONG_INPUTS: [(0, 5)]}
-    assert found(Dataset.from_dict({"input_ids": [None, [1, None], [1] * 5]})) == {Kind.LONG_INPUTS: [(2, 5)]}
+    assert found(fixed.with_format("torch")) == {FaultKind.LONG_INPUTS: [(0, 5)]}
+    assert found(Dataset.from_dict({"input_ids": [None, [1, None], [1] * 5]})) == {
+        FaultKind.LONG_INPUTS: [(2, 5)]
+    }
 
 
 def test_tells_stored_padding_and_packing_from_long_text():
     padded = {"input_ids": [[1] * 6] * 2, "attention_mask": [[1] * 5 + [0], [1, 1] + [0] * 4]}
-    assert found(Dataset.from_dict(padded)) == {Kind.LONG_INPUTS: [(0, 5)], Kind.PADDED_INPUTS: [(1, 6)]}
+    assert found(Dataset.from_dict(padded)) == {
+        FaultKind.LONG_INPUTS: [(0, 5)],
+        FaultKind.PADDED_INPUTS: [(1, 6)],
+    }
     for packing in (
         {"seq_lengths": [[4, 2], [1, 5]]},
         {"position_ids": [[0, 1, 2, 3, 0, 1], [0, 0, 1, 2, 3, 4]]},
     ):
         assert found(Dataset.from_dict({"input_ids": [[1] * 6] * 2} | packing)) == {
-            Kind.LONG_INPUTS: [(1, 5)]
+            FaultKind.LONG_INPUTS: [(1, 5)]
         }
 
 

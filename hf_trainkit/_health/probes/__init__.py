@@ -1,1 +1,4 @@
-"""Probes: checks that need the live model, its optimizer, a batch or the data."""
+"""Probes: checks that need the live model or its optimizer. Each module is named for the code that it finds.
+
+The names let `catalog.py` list the codes without loading torch.
+"""

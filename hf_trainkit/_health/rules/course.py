@@ -1,13 +1,13 @@
 """The evidence that rules judge: a run's history so far, and what a live run has measured beside it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from hf_trainkit._health.check import DoesNotApply, Skip
+from hf_trainkit._health.check import DoesNotApply, HealthCheck, Problem, Skip, When
 from hf_trainkit._history.history import History
 from hf_trainkit._history.meaning import Meaning, RunKind
 from hf_trainkit._history.series import Series
@@ -38,6 +38,7 @@ class Course:
     folder: Path
     split: str | None = None  # the one eval set to judge, in place of all
     sampled_loss: Series | None = None
+    zero_rate_steps: Sequence[int] | None = None  # the latest updates, if none had a rate above 0
     fit: Fit | None = None
     updates: Updates | None = None
 
@@ -82,6 +83,25 @@ class Course:
         """Return by what share the metric has improved. It is negative if it got worse."""
         change = (later - earlier) / max(abs(earlier), 1e-12)
         return change if self.meaning.higher_is_better(line.metric) else -change
+
+
+RuleJudge = Callable[[Course], Problem | None]
+RULES: list[HealthCheck[Course]] = []
+
+
+def rule(
+    code: str,
+    when: When = When.NEVER,
+    *,
+    symptom_of: tuple[str, ...] = (),
+    may_pass: bool = False,
+    live_knows_better: bool = False,
+) -> Callable[[RuleJudge], RuleJudge]:
+    def register(judge: RuleJudge) -> RuleJudge:
+        RULES.append(HealthCheck(code, judge, when, symptom_of, may_pass, live_knows_better))
+        return judge
+
+    return register
 
 
 def noise(values: Sequence[float]) -> float:

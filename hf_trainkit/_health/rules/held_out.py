@@ -5,9 +5,9 @@ from bisect import bisect_left, bisect_right
 from itertools import pairwise
 from statistics import median
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
 from hf_trainkit._health.finding import NON_FINITE
-from hf_trainkit._health.rules.course import Course, noise
+from hf_trainkit._health.rules.course import Course, noise, rule
 from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.run import checkpoint_steps
 from hf_trainkit._history.series import Series

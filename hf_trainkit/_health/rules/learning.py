@@ -4,8 +4,8 @@ import math
 from bisect import bisect_left
 from statistics import median
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
-from hf_trainkit._health.rules.course import Course, Fit, latest, noise
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
+from hf_trainkit._health.rules.course import Course, Fit, latest, noise, rule
 from hf_trainkit._health.rules.rate import LOWER_RATE, cause, rate_cause
 from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.series import Series

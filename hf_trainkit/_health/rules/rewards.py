@@ -3,8 +3,8 @@
 import math
 from statistics import fmean
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
-from hf_trainkit._health.rules.course import Course, latest, noise
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
+from hf_trainkit._health.rules.course import Course, latest, noise, rule
 from hf_trainkit._history.meaning import RunKind
 
 

@@ -5,8 +5,8 @@ import re
 from itertools import pairwise
 from statistics import median
 
-from hf_trainkit._health.check import Problem, Skip, When, rule
-from hf_trainkit._health.rules.course import Course, latest
+from hf_trainkit._health.check import Problem, Skip, When
+from hf_trainkit._health.rules.course import Course, latest, rule
 from hf_trainkit._health.rules.rate import rate_cause
 from hf_trainkit._history.series import Series
 

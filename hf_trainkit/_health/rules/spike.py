@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, rule
-from hf_trainkit._health.rules.course import Course
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip
+from hf_trainkit._health.rules.course import Course, rule
 from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.series import Series
 from hf_trainkit._text import counted
@@ -56,8 +56,8 @@ def loss_spike(course: Course) -> Problem | None:
 
 def could_be_spiking(loss: Series) -> bool:
     """A quick look at the newest logs, so that a live run need not search its whole history each time."""
-    *earlier, newest = [0.0, *loss.values[-_LEVEL_LOGS - _LASTING_LOGS :]]
-    if not newest > 1.3 * median(earlier[1:] or earlier):
+    newest = loss.values[-_LEVEL_LOGS - _LASTING_LOGS :]
+    if len(newest) < 2 or not newest[-1] > 1.3 * median(newest[:-1]):
         return False
     recent, start = _measured(loss.last(_SPREAD_LOGS + _LASTING_LOGS)).values, _start(loss)
     return any(

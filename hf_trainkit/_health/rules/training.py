@@ -1,23 +1,19 @@
-"""What the training logs show. A live run has probes that see most of this sooner and more surely."""
+"""What the training logs show."""
 
 import math
 from collections.abc import Callable
 from itertools import takewhile
 from statistics import median
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When, rule
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
 from hf_trainkit._health.finding import NON_FINITE
-from hf_trainkit._health.rules.course import Course
+from hf_trainkit._health.rules.course import Course, rule
 from hf_trainkit._history.history import History
 from hf_trainkit._history.meaning import RunKind
 
 NON_FINITE_FIX = (
     "Resume from the last good checkpoint with a lower learning_rate, or with bf16 in place of fp16. Look "
     "for NaN in the inputs, for log(0) or a division by 0 in the loss, and for labels that are all -100."
-)
-ZERO_RATE_FIX = (
-    "Check that learning_rate is above 0, and that the scheduler was built for the run's whole number of "
-    "steps and is stepped by Trainer alone."
 )
 LEAK_FIX = (
     "A causal model needs a causal mask (is_decoder=True for BERT) and a loss that shifts the labels by one. "
@@ -31,6 +27,7 @@ FROZEN_FIX = (
     "The loss does not depend on the trainable weights. Check that they are not frozen, that an adapter is "
     "active and was loaded with is_trainable=True, and that nothing detaches the output."
 )
+ZERO_RATE_STEPS = 5
 # A loss scaler starts too high, and skips steps while it halves the scale.
 _MOST_SKIPPED_STEPS = 30
 
@@ -67,19 +64,29 @@ def non_finite_training(course: Course) -> Problem | None:
     return None
 
 
-@rule("zero-learning-rate", live_knows_better=True)
+@rule("zero-learning-rate", When.MILESTONE, live_knows_better=True)
 def zero_learning_rate(course: Course) -> Problem | None:
-    history = course.history
+    is_logged = course.zero_rate_steps is None
+    steps = _logged_zero_rates(course.history) if is_logged else course.zero_rate_steps
+    if not steps or steps[-1] - steps[0] < max(ZERO_RATE_STEPS - 1, 0.02 * steps[-1]):
+        return None
+    if is_logged and _learns_after(course.history, steps[0]):
+        return None
+    return Problem(
+        f"The learning rate is 0 from step {steps[0]:,} to {steps[-1]:,}.",
+        "Check that learning_rate is above 0, and that the scheduler was built for the run's whole number of "
+        "steps and is stepped by Trainer alone.",
+        steps[0],
+    )
+
+
+def _logged_zero_rates(history: History) -> list[int]:
     rate, norm = history.get("learning_rate"), history.get("grad_norm")
     if len(rate.steps) < 2:
         raise Skip("there are too few training logs")
     zeros = _trailing(rate.values, lambda value: value == 0)
     # The schedule waits at its start while fp16 skips steps.
-    steps = [step for step in rate.steps[len(rate.steps) - zeros :] if math.isfinite(norm.at(step) or 0)]
-    if len(steps) < 2 or steps[-1] - steps[0] < max(4, 0.02 * steps[-1]) or _learns_after(history, steps[0]):
-        return None
-    evidence = f"The learning rate is 0 in all {len(steps):,} logs from step {steps[0]:,} to {steps[-1]:,}."
-    return Problem(evidence, ZERO_RATE_FIX, steps[0])
+    return [step for step in rate.steps[len(rate.steps) - zeros :] if math.isfinite(norm.at(step) or 0)]
 
 
 def _learns_after(history: History, step: int) -> bool:
@@ -138,23 +145,18 @@ def zero_loss(course: Course) -> Problem | None:
     )
 
 
-@rule("label-leak", live_knows_better=True)
+@rule("label-leak", When.MILESTONE, live_knows_better=True)
 def too_good_for_text(course: Course) -> Problem | None:
+    """Text that has not been seen before cannot be predicted this well."""
     if course.meaning.kind is not RunKind.LANGUAGE_MODEL:
         raise DoesNotApply("the run is not known to train a language model")
-    return sudden_zero_loss(course.history)
-
-
-def sudden_zero_loss(history: History, floor: float = 0.0) -> Problem | None:
-    """Text that has not been seen before cannot be predicted this well. Label smoothing sets a `floor`."""
-    accuracy = history.get("mean_token_accuracy")
-    loss, epoch = history.get("loss"), history.get("epoch")
+    loss, epoch, accuracy = map(course.history.get, ("loss", "epoch", "mean_token_accuracy"))
     for index, step in enumerate(loss.steps):
         if step > 1000 or (epoch.at(step) or 0) > 1:
             break
         rest = loss.values[index : index + 5]
-        is_low = all(0 <= value < floor + 0.05 for value in rest)
-        # The floor of a saved run is unknown, but smoothing leaves the accuracy as it is.
+        is_low = all(0 <= value < 0.05 for value in rest)
+        # Label smoothing raises the loss, but leaves the accuracy as it is.
         is_right = min(accuracy.at(each) or 0 for each in loss.steps[index : index + 5]) > 0.995
         if len(rest) > 1 and rest[0] > 0 and (is_low or is_right):
             evidence = (

@@ -1,43 +1,92 @@
-"""Checking the set-up of a Trainer that is not training, without a trace."""
+"""Checking the set-up of a Trainer that is not training. The user's code runs in one forked worker."""
 
+import logging
+from functools import partial
+
+import torch
 from transformers import Trainer
 
-from hf_trainkit._data.batches import is_shuffled, side_batches
-from hf_trainkit._data.snapshot import CannotUndo
+from hf_trainkit._data.batches import is_stock_data, side_batches, why_no_batches
+from hf_trainkit._data.forked import Failure
+from hf_trainkit._data.looks import Look, take
+from hf_trainkit._data.rows import is_stream
 from hf_trainkit._health.catalog import SETUP_CHECKS
 from hf_trainkit._health.check import Tally
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.probes.base import LiveRun
-from hf_trainkit._health.probes.overlap import EvalInTrain
-from hf_trainkit._health.setup.gather import add_batch, gather, wants_classes, wants_rows
-from hf_trainkit._log import get_logger
-from hf_trainkit._text import printable
+from hf_trainkit._health.setup.gather import gather, needs_measuring, with_loss
+from hf_trainkit._health.setup.overlap import OVERLAP, overlap_looks
+from hf_trainkit._health.setup.rows import SeenRows
+from hf_trainkit._trainer.events import Batch
+from hf_trainkit._trainer.loaders import keeps_order
+from hf_trainkit._trainer.loss_form import LossForm, is_librarys, known_form, measured_form
+from hf_trainkit._trainer.model import model_of
+from hf_trainkit._trainer.ranks import is_distributed
+from hf_trainkit._trainer.warn_once import WarnOnce
 
-logger = get_logger(__name__)
-
-_MOST_ROWS = 1024
+_MOST_ROWS, _MEASURED_ROWS = 1024, 2
 
 
 def examine_setup(trainer: Trainer, tally: Tally) -> list[Finding]:
-    shuffled = is_shuffled(trainer)
-    setup, why_no_rows = None, "there are no training rows"
-    try:
-        with side_batches(trainer, _MOST_ROWS) as batches:
-            for batch in batches:
-                setup = setup or gather(trainer, batch, is_shuffled=shuffled)
-                add_batch(setup, batch)
-                if not (wants_rows(setup) or (wants_classes(setup) and not shuffled)):
-                    break
-    except CannotUndo as error:
-        why_no_rows = f"the rows are read only in training, because {error}"
-    except Exception as error:  # A subclass may load its batches in a way of its own.
-        why_no_rows = f"no batch could be made on the side ({error!r})"
-        logger.warning("diagnose does not check the training rows: %s.", printable(why_no_rows))
-    if setup is None:
-        setup = gather(trainer, None, is_shuffled=shuffled)
-        setup.why_no_rows = why_no_rows
-    findings = [tally.apply(check, setup, 0) for check in SETUP_CHECKS]
-    if trainer.train_dataset is not None:
-        tally.ran(EvalInTrain.code)
-        findings.append(EvalInTrain(LiveRun(trainer, tally, quiet=True)).begin())
+    reason = why_no_batches(trainer)
+    rows = Look(partial(_read, trainer), _unread, not (is_stock_data(trainer) and _has_stock_loader(trainer)))
+    loss = Look(partial(_measure, trainer), _unmeasured, runs_users_code=True)
+    looks: list[Look] = overlap_looks(trainer)
+    if reason is None:
+        looks += [rows, loss] if _can_measure(trainer) else [rows]
+    results = take(looks)
+    measured = results.pop() if looks and looks[-1] is loss else LossForm()
+    seen = results.pop() if reason is None else SeenRows(why_none=reason)
+    form = known_form(trainer, seen.widths or ["labels"]).completed_by(measured)
+    setup = with_loss(gather(trainer, seen), trainer, form)
+    findings = [*(tally.apply(check, setup, 0) for check in SETUP_CHECKS), tally.apply(OVERLAP, results, 0)]
     return list(filter(None, findings))
+
+
+def _has_stock_loader(trainer: Trainer) -> bool:
+    return is_librarys(trainer, "get_train_dataloader") and is_librarys(trainer, "_get_train_sampler")
+
+
+def _read(trainer: Trainer) -> SeenRows:
+    if _has_stock_loader(trainer):
+        in_order = getattr(trainer.args, "train_sampling_strategy", None) == "sequential"
+    else:
+        in_order = keeps_order(trainer.get_train_dataloader())
+    seen = SeenRows(is_shuffled=not in_order and not is_stream(trainer.train_dataset))
+    for batch in side_batches(trainer, _MOST_ROWS, in_order=in_order):
+        seen.add(batch)
+        if not (seen.wants_rows() or seen.wants_classes()):
+            break
+    return seen
+
+
+def _unread(failure: Failure) -> SeenRows:
+    WarnOnce(__name__)(f"diagnose does not check the training rows, because {failure.reason}.")
+    return SeenRows(why_none=failure.reason)
+
+
+def _can_measure(trainer: Trainer) -> bool:
+    """A forked worker reaches neither a device nor the other ranks."""
+    is_on_cpu = trainer.args.device.type == "cpu" and all(
+        each.is_cpu for each in model_of(trainer).parameters()
+    )
+    return is_on_cpu and not is_distributed() and needs_measuring(trainer, known_form(trainer, ["labels"]))
+
+
+def _measure(trainer: Trainer) -> LossForm:
+    """Compute the loss of a few rows as a training step would. It changes the Trainer, so fork first."""
+    inputs = next((dict(batch) for batch in side_batches(trainer, _MEASURED_ROWS)), {})
+    if "labels" not in inputs:
+        return LossForm()
+    steps = trainer.current_gradient_accumulation_steps = trainer.args.gradient_accumulation_steps
+    items = trainer._get_num_items_in_batch([inputs] * steps, trainer.args.device)
+    model, outputs = model_of(trainer).train(), []
+    model.register_forward_hook(lambda _model, _inputs, output: outputs.append(output))
+    with torch.enable_grad():
+        loss = trainer.compute_loss(model, dict(inputs), num_items_in_batch=items)
+    assert isinstance(loss, torch.Tensor)
+    return measured_form(trainer, Batch(inputs, outputs[0] if outputs else None, loss, items))
+
+
+def _unmeasured(failure: Failure) -> LossForm:
+    WarnOnce(__name__)(f"diagnose does not measure the loss, because {failure.reason}.", level=logging.INFO)
+    return LossForm()

@@ -1,12 +1,12 @@
 """The evidence that the checks of a set-up judge. `gather.py` takes it from a Trainer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
 from typing import NamedTuple
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip
+from hf_trainkit._health.check import DoesNotApply, HealthCheck, Problem, Skip
 
 UNSUPERVISED = -100
 
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tokens:
+class SpecialIds:
     """The special ids, by the tokenizer and the model's config together."""
 
     pad: int | None = None
@@ -72,9 +72,7 @@ class Setup:
     model: str
     source: str  # where its weights came from
     task: Task
-    tokens: Tokens
-    shifts_labels: bool | None
-    has_usual_loss: bool  # Labels of -100, and only those, carry no loss.
+    tokens: SpecialIds
     needs_mask: bool
     vocabularies: Vocabularies | None
     frozen_head: list[str] | None  # None if the model has no head for a task
@@ -84,12 +82,15 @@ class Setup:
     warmup_steps: int | None  # None if the schedule is not Trainer's own
     best_metric: tuple[str, bool] | None  # its name, and greater_is_better
     has_eval_set: bool
+    shifts_labels: bool | None = None
+    has_usual_loss: bool = False  # Labels of -100, and only those, carry no loss.
+    knows_loss_scale: bool = False
     scaled_loss: Problem | None = None
     no_eval_loss: Problem | None = None
     eval_logits: EvalLogits | None = None
     rows: list[Row] = field(default_factory=list)
     classes: list[int] = field(default_factory=list)  # the labels of a classifier's rows, in training order
-    why_no_rows: str = "the batches hold no tokens"
+    why_no_rows: str = ""
 
     def rows_for(self, *tasks: Task, fewest: int = 1) -> list[Row]:
         """Return the rows, or skip the check if it is not for this model or has too little to go by."""
@@ -98,6 +99,18 @@ class Setup:
         if len(self.rows) < fewest:
             raise Skip("too few rows were seen" if self.rows else self.why_no_rows)
         return self.rows
+
+
+SetupJudge = Callable[[Setup], Problem | None]
+SETUP_CHECKS: list[HealthCheck[Setup]] = []
+
+
+def setup_check(code: str, *, symptom_of: tuple[str, ...] = ()) -> Callable[[SetupJudge], SetupJudge]:
+    def register(judge: SetupJudge) -> SetupJudge:
+        SETUP_CHECKS.append(HealthCheck(code, judge, symptom_of=symptom_of))
+        return judge
+
+    return register
 
 
 def leading(values: Iterable[int], token: int | None) -> int:

@@ -1,7 +1,7 @@
 """Mistakes in how the model and the tokenizer were put together."""
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
-from hf_trainkit._health.setup.evidence import Setup
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip
+from hf_trainkit._health.setup.evidence import Setup, setup_check
 
 
 @setup_check("tokenizer-mismatch")

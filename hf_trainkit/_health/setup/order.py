@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from itertools import pairwise
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
-from hf_trainkit._health.setup.evidence import Setup, Task
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip
+from hf_trainkit._health.setup.evidence import Setup, Task, setup_check
 
 SORTED_DATA = "sorted-data"
 ENOUGH_LABELS = 1024

@@ -1,12 +1,42 @@
-"""Turning a batch of tensors into plain rows."""
+"""Turning batches of tensors into plain rows."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import torch
 
 from hf_trainkit._health.setup.evidence import Row
+from hf_trainkit._health.setup.order import ENOUGH_LABELS
+
+_MOST_ROWS, _FEWEST_ROWS, _MOST_TOKENS = 256, 32, 2**15
+
+
+@dataclass
+class SeenRows:
+    """What the first batches have held."""
+
+    is_shuffled: bool = False
+    why_none: str = "the batches hold no tokens"
+    widths: dict[str, int] = field(default_factory=dict)  # the first batch's keys, and their last dimensions
+    rows: list[Row] = field(default_factory=list)
+    classes: list[int] = field(default_factory=list)
+
+    def wants_rows(self) -> bool:
+        has_room = len(self.rows) < _MOST_ROWS and sum(len(row.ids) for row in self.rows) < _MOST_TOKENS
+        return has_room or len(self.rows) < _FEWEST_ROWS
+
+    def wants_classes(self) -> bool:
+        return not self.is_shuffled and 0 < len(self.classes) < ENOUGH_LABELS
+
+    def add(self, batch: Mapping[str, Any]) -> None:
+        shapes = {name: getattr(part, "shape", None) or [0] for name, part in batch.items()}
+        self.widths = self.widths or {name: shape[-1] for name, shape in shapes.items()}
+        if self.wants_rows():
+            self.rows += rows_of(batch, _MOST_ROWS - len(self.rows))
+        if "start_positions" not in batch:
+            self.classes += _classes_of(batch)
 
 
 def rows_of(batch: Mapping[str, Any], most: int) -> list[Row]:
@@ -38,7 +68,7 @@ def rows_of(batch: Mapping[str, Any], most: int) -> list[Row]:
     return rows[:most]
 
 
-def classes_of(batch: Mapping[str, Any]) -> list[int]:
+def _classes_of(batch: Mapping[str, Any]) -> list[int]:
     labels = batch.get("labels")
     is_classes = isinstance(labels, torch.Tensor) and labels.ndim == 1 and not labels.is_floating_point()
     return [label for label in batch["labels"].tolist() if label >= 0] if is_classes else []

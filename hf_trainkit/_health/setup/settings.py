@@ -1,7 +1,7 @@
 """Mistakes in the Trainer's settings."""
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
-from hf_trainkit._health.setup.evidence import Setup
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip
+from hf_trainkit._health.setup.evidence import Setup, setup_check
 from hf_trainkit._history.meaning import higher_is_better
 
 
@@ -40,6 +40,8 @@ def best_metric_reversed(setup: Setup) -> Problem | None:
 
 @setup_check("loss-scaled")
 def loss_scaled(setup: Setup) -> Problem | None:
+    if not setup.knows_loss_scale:
+        raise Skip("the form of the loss is not known")
     return setup.scaled_loss
 
 

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from itertools import pairwise
 
-from hf_trainkit._health.check import DoesNotApply, Problem, Skip, setup_check
-from hf_trainkit._health.setup.evidence import UNSUPERVISED, Row, Setup, Task, leading, real_part
+from hf_trainkit._health.check import DoesNotApply, Problem, Skip
+from hf_trainkit._health.setup.evidence import UNSUPERVISED, Row, Setup, Task, leading, real_part, setup_check
 
 _MOSTLY = 0.9
 _LOOK = "show_batch(trainer) shows the rows as the model gets them."
@@ -15,7 +15,7 @@ _LOOK = "show_batch(trainer) shows the rows as the model gets them."
 def labels_shifted(setup: Setup) -> Problem | None:
     rows = setup.rows_for(Task.CAUSAL)
     if setup.shifts_labels is None:
-        raise Skip("the code of the loss cannot be read")
+        raise Skip("the form of the loss is not known")
     parts = ((row, real_part(row, setup.tokens.pad)) for row in rows)
     # Where a token repeats, a shift cannot be seen.
     is_next = [

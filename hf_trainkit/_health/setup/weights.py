@@ -7,9 +7,9 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from hf_trainkit._data.untouched import untouched
 from hf_trainkit._health.setup.evidence import Vocabularies
-from hf_trainkit._log import get_logger
+from hf_trainkit._log import get_logger, note_swallowed
+from hf_trainkit._trainer.aside import preserved_random_state
 
 logger = get_logger(__name__)
 
@@ -38,9 +38,7 @@ def _was_loaded(weight: torch.Tensor) -> bool:
     return getattr(weight, "_is_hf_initialized", False)
 
 
-def vocabularies(
-    model: Any, tokenizer: PreTrainedTokenizerBase | None, device: torch.device
-) -> Vocabularies | None:
+def vocabularies(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> Vocabularies | None:
     config: Any = getattr(model, "config", None)
     rows = getattr(
         config.get_text_config() if hasattr(config, "get_text_config") else config, "vocab_size", None
@@ -51,7 +49,7 @@ def vocabularies(
     found = Vocabularies(type(tokenizer).__name__, len(tokenizer), rows, is_pretrained=bool(source))
     if source and source == tokenizer.name_or_path:
         return found._replace(shared=1.0)
-    own = _own_tokenizer(source, device) if source else None
+    own = _own_tokenizer(source) if source else None
     if own is None:
         return found
     numbers = list(range(0, own.vocab_size, max(own.vocab_size // _COMPARED_TOKENS, 1)))
@@ -60,16 +58,17 @@ def vocabularies(
     return found._replace(shared=same / len(numbers), own_size=len(own))
 
 
-def _own_tokenizer(source: str, device: torch.device) -> Any:
+def _own_tokenizer(source: str) -> Any:
     """Return the tokenizer that lies beside the weights on this disk. Nothing is downloaded."""
     try:
         if os.path.isdir(source):
             is_here = any(os.path.isfile(os.path.join(source, name)) for name in _TOKENIZER_FILES)
         else:
             is_here = any(isinstance(try_to_load_from_cache(source, name), str) for name in _TOKENIZER_FILES)
-        with untouched(device=device):
+        with preserved_random_state(torch.device("cpu")):
             options = {"local_files_only": True, "trust_remote_code": False}
             return AutoTokenizer.from_pretrained(source, **options) if is_here else None
     except Exception as error:
+        note_swallowed(error)
         logger.info("The model's own tokenizer does not load (%r), so only the sizes are compared.", error)
         return None

@@ -1,59 +1,27 @@
-"""Whether the optimizer moves the weights, and whether anything else does."""
+"""Whether the optimizer moves the weights."""
 
 import re
-from collections import Counter
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.probes.base import LiveRun, Probe, some_names
-from hf_trainkit._health.rules.training import FROZEN_FIX, MASKED_LABELS_FIX, ZERO_RATE_FIX
-from hf_trainkit._text import counted
+from hf_trainkit._health.live.probe import Probe, probe, some_names
+from hf_trainkit._health.live.run import LiveRun
+from hf_trainkit._health.rules.training import FROZEN_FIX, MASKED_LABELS_FIX
 from hf_trainkit._trainer.events import Batch
-from hf_trainkit._trainer.run import generates_while_training, loss_scale, scaler_skipped_step
+from hf_trainkit._trainer.run import generates_while_training, loss_scale
 
-_ZERO_RATE_STEPS = 5
 _PATIENT_STEPS = 16
-_SAMPLE_SIZE = 64
 # Models that work as designed leave these without a gradient, always or for many steps.
 _OFTEN_IDLE = re.compile(
     r"pooler|expert|masked_spec_embed|mask_token|visual|vision|audio_tower|modal_projector"
 )
-_SHARDED = "the weights are spread over the ranks"
 _SAME_WIDTH_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class ZeroRate(Probe):
-    code = "zero-learning-rate"
-
-    def __init__(self, run: LiveRun) -> None:
-        super().__init__(run)
-        self._in_a_row = 0
-
-    def after_update(self) -> Finding | None:
-        run = self.run
-        if scaler_skipped_step(run.trainer):  # the schedule waits too
-            return None
-        if not run.every_rate_is_zero():
-            self._in_a_row = 0
-            return None
-        peak = max(group.get("initial_lr", 0) for group in run.trainer.optimizer.param_groups)
-        self._in_a_row += run.step > run.warmup_steps or not peak
-        remaining = run.state.max_steps - run.step + self._in_a_row
-        if self._in_a_row < _ZERO_RATE_STEPS or remaining < 0.02 * run.state.max_steps:
-            return None
-        evidence = (
-            f"The learning rate has been 0 for {self._in_a_row} steps in a row, with "
-            f"{run.state.max_steps - run.step:,} of {run.state.max_steps:,} to go. It was set to {peak:g}."
-        )
-        return self.found(evidence, ZERO_RATE_FIX)
-
-
+@probe("weights-not-updating")
 class WeightsNotUpdating(Probe):
     """Compares checksums across the first steps, then asks why the unchanged tensors did not move."""
-
-    code = "weights-not-updating"
 
     def __init__(self, run: LiveRun) -> None:
         super().__init__(run)
@@ -65,7 +33,7 @@ class WeightsNotUpdating(Probe):
 
     def begin(self) -> None:
         if self.run.sharded:
-            self.run.step_aside(self.code, _SHARDED, by_design=True)
+            self.run.step_aside(self.code, "the weights are spread over the ranks", by_design=True)
 
     def wants_batch(self) -> bool:
         return self.run.age <= 4
@@ -153,77 +121,3 @@ def _checksums(weights: dict[str, torch.nn.Parameter]) -> dict[str, int]:
         if weight.numel() and (integer := _SAME_WIDTH_INTEGER.get(weight.element_size()))
     }
     return {name: int(total) for name, total in sums.items()}
-
-
-class WeightsReset(Probe):
-    """Samples the weights on both sides of two updates in a row. Between the updates they should not move.
-
-    before --update--> after --callbacks, forward, backward--> before --update--> after
-    """
-
-    code = "weights-reset"
-
-    def __init__(self, run: LiveRun) -> None:
-        super().__init__(run)
-        self._names: list[str] = []
-        self._before: torch.Tensor | None = None
-        self._after: torch.Tensor | None = None
-        self._strikes: Counter[str] = Counter()
-        self._follow_up = False
-
-    def begin(self) -> None:
-        if self.run.sharded:
-            self.run.step_aside(self.code, _SHARDED, by_design=True)
-            return
-        # Embedding(max_norm=...) rescales its rows in forward, and people clamp a lone temperature.
-        modules = self.run.model.modules()
-        rescaled = {id(module.weight) for module in modules if getattr(module, "max_norm", None)}
-        optimized = self.run.rates().keys() - rescaled
-        self._names = [
-            name
-            for name, weight in self.run.trainable().items()
-            if id(weight) in optimized and weight.numel() > 1
-        ]
-
-    def before_update(self) -> Finding | None:
-        if not self._names or not (self.run.probing or self._after is not None):
-            return None
-        before, after, now = self._before, self._after, sample_weights(self.run, self._names)
-        self._before, self._after, self._follow_up = now, None, self.run.probing
-        if before is None or after is None:
-            return None
-        update, outside, size = (after - before).norm(dim=1), (now - after).norm(dim=1), after.norm(dim=1)
-        if not update.any():  # a skipped step, or an optimizer that works during the backward pass
-            return None
-        # Clipping and other constraints take back a part of the update, never far more and never all.
-        undone = (update > 0) & (now == before).all(dim=1)
-        reset = undone | ((outside > 3 * update) & (outside > 0.01 * size))
-        struck = {self._names[index]: index for index in reset.nonzero().flatten().tolist()}
-        self._strikes = Counter({name: self._strikes[name] + 1 for name in struck})
-        self._follow_up |= bool(struck)
-        repeated = [name for name, strikes in self._strikes.items() if strikes > 1]
-        if not repeated:
-            return None
-        first = struck[repeated[0]]
-        return self.found(
-            f"{counted(len(repeated), 'tensor')} changed outside the optimizer's step, twice in a row: "
-            f"{some_names(repeated)}. A sample of {repeated[0]} moved by {outside[first]:.2g} there, "
-            f"and by {update[first]:.2g} in the update.",
-            "Move initialisers, new layers and in-place changes of weights out of forward() and into "
-            "__init__. If a callback changes them on purpose, ignore this code.",
-        )
-
-    def after_update(self) -> None:
-        if self._follow_up:
-            self._after, self._follow_up = sample_weights(self.run, self._names), False
-
-
-def sample_weights(run: LiveRun, names: list[str]) -> torch.Tensor:
-    """Return the same few numbers of each tensor every time, one row for each."""
-    weights = dict(run.model.named_parameters())
-    rows = []
-    for name in names:
-        flat = weights[name].detach().reshape(-1)
-        stride = len(flat) // _SAMPLE_SIZE | 1  # odd, or it would follow one column
-        rows.append(flat[::stride][:_SAMPLE_SIZE].to(run.args.device, torch.float32))
-    return pad_sequence(rows, batch_first=True).cpu()

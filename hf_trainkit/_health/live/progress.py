@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from hf_trainkit._health.probes.base import LiveRun
-from hf_trainkit._health.probes.replay import logits_of
-from hf_trainkit._health.probes.updates import sample_weights
+from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules.course import Fit, Updates
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.series import Series
 from hf_trainkit._trainer.events import Batch
-from hf_trainkit._trainer.loss_code import shares_of_a_step
+from hf_trainkit._trainer.loss_form import accumulated_batches, logits_of
+from hf_trainkit._trainer.run import scaler_skipped_step
 
 FIRST_STEP = 32  # after the first few. A shorter run is not judged by its progress.
 _SAMPLES = 256
@@ -37,7 +36,8 @@ class Progress:
         self._unread: list[tuple[int, torch.Tensor]] = []
         self._losses = Series(TRAIN, CURVE, "loss")
         self._samples: deque[_Sample] = deque(maxlen=_SAMPLES // 2)
-        self._shares = 0
+        self._shares = 1
+        self.zero_rate_steps = range(0)
         self._is_fresh = run.step == 0
         self._matrices: list[str] = []
         self._first: torch.Tensor | None = None
@@ -50,7 +50,8 @@ class Progress:
         return age <= 16 or (age >= FIRST_STEP and age % (self._every * (age // 8192 + 1)) == 0)
 
     def see_batch(self, batch: Batch) -> None:
-        self._shares = self._shares or shares_of_a_step(self._run.trainer, batch.inputs)
+        is_share = (self._run.loss_form.factor or 1) == 1
+        self._shares = accumulated_batches(self._run.trainer, "labels" in batch.inputs) if is_share else 1
         self._unread.append((self._run.step, batch.loss.detach()))
         outputs, labels = logits_of(batch.outputs), batch.inputs.get("labels")
         if outputs is None or not isinstance(labels, torch.Tensor) or self._run.facts.is_language_model:
@@ -70,13 +71,23 @@ class Progress:
             ]
             self._matrices = names[:: -(-len(names) // _MATRICES) or 1]
         if self._matrices and run.probing:
-            self._before = sample_weights(run, self._matrices)
+            self._before = run.sample_weights(self._matrices)
             self._first = self._before if self._first is None else self._first
 
     def after_update(self) -> None:
+        self._note_rate()
         before, self._before = self._before, None
         if before is not None:
             self._largest = max(self._largest, self._moved_since(before) * self._to_full_rate())
+
+    def _note_rate(self) -> None:
+        run, zeros = self._run, self.zero_rate_steps
+        groups = run.trainer.optimizer.param_groups
+        is_warming = run.step <= run.warmup_steps and any(group.get("initial_lr") for group in groups)
+        if is_warming or not run.every_rate_is_zero():
+            self.zero_rate_steps = range(0)
+        elif not scaler_skipped_step(run.trainer):  # The schedule waits for such a step.
+            self.zero_rate_steps = range(zeros.start if zeros else run.step, run.step + 1)
 
     def _to_full_rate(self) -> float:
         """Return by how much warm-up has held the step back."""
@@ -120,7 +131,7 @@ class Progress:
     def _moved_since(self, earlier: torch.Tensor) -> float:
         assert self._first is not None
         size = self._first.norm(dim=1)  # 0 for LoRA's second matrix, which says nothing of scale
-        shares = ((sample_weights(self._run, self._matrices) - earlier).norm(dim=1) / size)[size > 0]
+        shares = ((self._run.sample_weights(self._matrices) - earlier).norm(dim=1) / size)[size > 0]
         return float(shares.median()) if len(shares) else 0.0
 
 

@@ -7,15 +7,17 @@ import torch
 from torch.nn import functional
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.probes.base import LiveRun, Probe
-from hf_trainkit._health.probes.replay import Replay, logits_of
+from hf_trainkit._health.live.probe import Probe, probe
+from hf_trainkit._health.live.replay import can_replay, replay
+from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules.scores import CONSTANT_FIX
 from hf_trainkit._trainer.events import Batch
+from hf_trainkit._trainer.loss_form import logits_of
 
 _MOST_ROWS, _MOST_TOKENS = 64, 16
 
 
-class _Look(NamedTuple):
+class _Spread(NamedTuple):
     step: int
     rows: int
     spread: float  # the furthest that any output is from the first row's
@@ -29,6 +31,7 @@ class _Look(NamedTuple):
         return self.spread <= 1e-3 * self.size
 
 
+@probe("constant-predictions")
 class ConstantPredictions(Probe):
     """A new head also gives nearly one output, but its spread grows. So three looks in a row must agree.
 
@@ -36,12 +39,9 @@ class ConstantPredictions(Probe):
     from step 128, and merely the same class from step 512.
     """
 
-    code = "constant-predictions"
-
     def __init__(self, run: LiveRun) -> None:
         super().__init__(run)
-        self._looks: deque[_Look] = deque(maxlen=3)
-        self._replay = Replay(run, self.code)
+        self._looks: deque[_Spread] = deque(maxlen=3)
         self._doubtful: dict[str, Any] | None = None
 
     def wants_batch(self) -> bool:
@@ -54,14 +54,14 @@ class ConstantPredictions(Probe):
         if not isinstance(labels, torch.Tensor) or logits.ndim > 2 or labels.shape[:1] != logits.shape[:1]:
             return self._judge(logits, None)
         was_close = bool(self._looks) and self._looks[-1].close
-        if (was_close or _no_better_than_a_constant(logits, labels)) and self._replay.is_possible():
+        if (was_close or _no_better_than_a_constant(logits, labels)) and can_replay(self.run, self.code):
             self._doubtful = batch.inputs  # dropout makes even a dead model's outputs differ
             return None
         return self._judge(logits, labels)
 
     def after_update(self) -> Finding | None:
         inputs, self._doubtful = self._doubtful, None
-        return self._judge(self._replay(inputs), inputs["labels"]) if inputs else None
+        return self._judge(replay(self.run, inputs), inputs["labels"]) if inputs else None
 
     def _judge(self, logits: torch.Tensor | None, labels: torch.Tensor | None) -> Finding | None:
         look = None if logits is None else _look(self.run.step, logits, labels)
@@ -87,7 +87,7 @@ class ConstantPredictions(Probe):
         return None
 
 
-def _look(step: int, logits: torch.Tensor, labels: torch.Tensor | None) -> _Look | None:
+def _look(step: int, logits: torch.Tensor, labels: torch.Tensor | None) -> _Spread | None:
     rows = logits.reshape(len(logits), -1) if logits.ndim <= 2 else logits[0].flatten(0, -2)
     stride = -(-len(rows) // (_MOST_TOKENS if labels is None else _MOST_ROWS))
     rows = rows[::stride].float().cpu()
@@ -99,7 +99,7 @@ def _look(step: int, logits: torch.Tensor, labels: torch.Tensor | None) -> _Look
         wrong = int(((labels[::stride] != answer) & (labels[::stride] >= 0)).sum())
     rounded = rows.any() and (rows.equal(rows.bfloat16().float()) or rows.equal(rows.half().float()))
     spread = float((rows - rows[0]).abs().max())
-    return _Look(step, len(rows), spread, float(rows.abs().max()), not rounded, answer, wrong)
+    return _Spread(step, len(rows), spread, float(rows.abs().max()), not rounded, answer, wrong)
 
 
 def _inputs_differ(batch: Batch, *, by_token: bool) -> bool:

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from transformers import Trainer
 
-from hf_trainkit._data.rows import is_stream, reading, row_blocks, stored_blocks
-from hf_trainkit._data.snapshot import CannotUndo
-from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.probes.base import Probe
+from hf_trainkit._data.forked import Failure
+from hf_trainkit._data.looks import Look
+from hf_trainkit._data.rows import is_stored, is_stream, read_row, row_blocks, stored_blocks
+from hf_trainkit._health.check import DoesNotApply, HealthCheck, Problem, Skip
 from hf_trainkit._history.series import is_held_out
 from hf_trainkit._trainer.loaders import eval_sets, tokenizer_of
 
@@ -27,69 +28,74 @@ _NOT_INPUT = re.compile(r"labels?|label_ids|id|idx|index|.*_id|__index.*|.*mask|
 
 # Each row's hash, and its number of tokens.
 Prints = tuple[np.ndarray, np.ndarray]
+# What one eval set has shown: a fault, why it was not read, or nothing.
+Overlap = Problem | Failure | None
 
 
-class EvalInTrain(Probe):
-    code = "eval-in-train"
+def overlap_looks(trainer: Trainer) -> list[Look[Overlap]]:
+    train, end = trainer.train_dataset, getattr(tokenizer_of(trainer), "eos_token_id", None)
 
-    def begin(self) -> Finding | None:
-        train = self.run.trainer.train_dataset
-        if not any(map(is_held_out, eval_sets(self.run.trainer))):
-            self.run.tally.give_up(self.code, "there is no eval set", applies=False)
-        for split, held_out in (
-            eval_sets(self.run.trainer).items() if self.run.state.is_world_process_zero else ()
-        ):
-            if not is_held_out(split):
-                continue
-            if any(is_stream(rows) or isinstance(rows, Mapping) for rows in (train, held_out)):
-                self.run.step_aside(self.code, "it reads neither streams nor groups of sets", by_design=True)
-                continue
-            try:
-                with reading(train, self.run.args.device), reading(held_out, self.run.args.device):
-                    finding = self._compare(train, held_out, split.removeprefix("eval").removeprefix("_"))
-            except CannotUndo as error:
-                self.run.step_aside(self.code, f"reading the data could change the run, because {error}")
-                continue
-            if finding:
-                return finding
+    def look(split: str, held_out: Any) -> Look[Overlap]:
+        sides, name = (train, held_out), split.removeprefix("eval").removeprefix("_")
+        if any(is_stream(rows) or isinstance(rows, Mapping) for rows in sides):
+            refusal = partial(Failure, "it reads neither streams nor groups of sets")
+            return Look(refusal, lambda failure: failure, runs_users_code=False)
+        # Arrow rows are compared as they are stored, before any transform.
+        is_plain = all(type(rows) is datasets.Dataset or is_stored(rows) for rows in sides)
+        return Look(partial(_compare, *sides, name, end), lambda failure: failure, not is_plain)
+
+    sets = {} if train is None else eval_sets(trainer)
+    return [look(split, rows) for split, rows in sets.items() if is_held_out(split)]
+
+
+def _verdict(overlaps: list[Overlap]) -> Problem | None:
+    if not overlaps:
+        raise DoesNotApply("there is no eval set")
+    if problem := next((each for each in overlaps if isinstance(each, Problem)), None):
+        return problem
+    if failure := next((each for each in overlaps if isinstance(each, Failure)), None):
+        raise Skip(failure.reason)
+    return None
+
+
+OVERLAP = HealthCheck("eval-in-train", _verdict)
+
+
+def _compare(train: Any, held_out: Any, name: str, end: int | None) -> Problem | None:
+    columns = _input_columns(_columns(train) & _columns(held_out)) if len(train) and len(held_out) else []
+    if not columns:
         return None
-
-    def _compare(self, train: Any, held_out: Any, name: str) -> Finding | None:
-        columns = _input_columns(_columns(train) & _columns(held_out)) if len(train) and len(held_out) else []
-        if not columns:
-            return None
-        end = getattr(tokenizer_of(self.run.trainer), "eos_token_id", None)
-        is_packed = columns == ["input_ids"] and (_is_packed(train, end) or _is_packed(held_out, end))
-        cut = partial(_unpacked, end=end) if is_packed else None
-        hashes, sizes, read = _fingerprints(held_out, columns, _MOST_EVAL_ROWS, cut)
-        known, _, known_read = _fingerprints(train, columns, len(train), cut)
-        if is_packed:  # A system prompt ends as a text does, and stands in every row.
-            hashes, first = np.unique(hashes, return_index=True)
-            sizes = sizes[first]
-        shared = np.isin(hashes, known)
-        # Short rows, such as greetings, repeat by chance: a few of them are not a leak.
-        distinct = len(np.unique(hashes[shared]))
-        share = min(shared.mean(), sizes[shared].sum() / max(sizes.sum(), 1))
-        if share < _SUBSTANTIAL or distinct < min(5, max(len(hashes) / 2, 1)):
-            return None
-        sampled = " sampled" if read < len(held_out) else ""
-        scope = f"the {known_read:,} training rows" + (
-            f" read, of {len(train):,}" if known_read < len(train) else ""
-        )
-        unit, place = ("texts", "a text in") if is_packed else ("rows", "one of")
-        called = f" {name!r}" if name else ""
-        return self.found(
-            f"{shared.sum():,} of {len(hashes):,}{sampled} {unit} of the eval set{called} "
-            f"({shared.mean():.0%}) have the same {' and '.join(columns)} as {place} {scope}.",
-            "Its scores flatter the model. Remove duplicates before splitting, and split before any "
-            "oversampling or augmentation.",
-        )
+    is_packed = columns == ["input_ids"] and (_is_packed(train, end) or _is_packed(held_out, end))
+    cut = partial(_unpacked, end=end) if is_packed else None
+    hashes, sizes, read = _fingerprints(held_out, columns, _MOST_EVAL_ROWS, cut)
+    known, _, known_read = _fingerprints(train, columns, len(train), cut)
+    if is_packed:  # A system prompt ends as a text does, and stands in every row.
+        hashes, first = np.unique(hashes, return_index=True)
+        sizes = sizes[first]
+    shared = np.isin(hashes, known)
+    # Short rows, such as greetings, repeat by chance: a few of them are not a leak.
+    distinct = len(np.unique(hashes[shared]))
+    share = min(shared.mean(), sizes[shared].sum() / max(sizes.sum(), 1))
+    if share < _SUBSTANTIAL or distinct < min(5, max(len(hashes) / 2, 1)):
+        return None
+    sampled = " sampled" if read < len(held_out) else ""
+    scope = f"the {known_read:,} training rows" + (
+        f" read, of {len(train):,}" if known_read < len(train) else ""
+    )
+    unit, place = ("texts", "a text in") if is_packed else ("rows", "one of")
+    called = f" {name!r}" if name else ""
+    return Problem(
+        f"{shared.sum():,} of {len(hashes):,}{sampled} {unit} of the eval set{called} "
+        f"({shared.mean():.0%}) have the same {' and '.join(columns)} as {place} {scope}.",
+        "Its scores flatter the model. Remove duplicates before splitting, and split before any "
+        "oversampling or augmentation.",
+    )
 
 
 def _columns(rows: Any) -> set[str]:
-    if isinstance(rows, datasets.Dataset):
+    if type(rows) is datasets.Dataset:
         return set(rows.column_names)
-    return set(rows[0]) if isinstance(rows[0], Mapping) else set()
+    return set(first) if isinstance(first := read_row(rows, 0), Mapping) else set()
 
 
 def _input_columns(columns: set[str]) -> list[str]:
@@ -146,7 +152,7 @@ def _tables(rows: Any, columns: list[str], most: int) -> Iterator[pa.Table]:
     """Yield up to about `most` rows, evenly spread."""
     wanted = [*columns, *sorted({_MASK, _LENGTHS} & _columns(rows) - set(columns))]
     indices = range(0, len(rows), -(-len(rows) // most))
-    if isinstance(rows, datasets.Dataset):
+    if type(rows) is datasets.Dataset:
         return stored_blocks(rows, wanted, indices, _SECONDS)
     blocks = row_blocks(rows, indices, _SECONDS)
     return (pa.table({name: [_plain(row[name]) for row in block] for name in wanted}) for block in blocks)

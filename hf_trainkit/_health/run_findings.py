@@ -9,10 +9,10 @@ from hf_trainkit._errors import InputError
 from hf_trainkit._health.catalog import CODES, is_symptom
 from hf_trainkit._health.check import Tally
 from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Examination, Finding
-from hf_trainkit._health.probes.base import LiveRun
+from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.record import OWNER, RECORD_FILE, as_record, recorded, write_record
 from hf_trainkit._health.stall import WAITING
-from hf_trainkit._log import get_logger
+from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._text import counted
 from hf_trainkit._trainer.ranks import from_every_rank, on_any_rank
 from hf_trainkit._trainer.run import run_folder
@@ -45,6 +45,7 @@ class RunFindings:
         try:
             earlier = recorded(self._stored, "The checkpoint").findings if self._stored else []
         except InputError as error:
+            note_swallowed(error)
             logger.warning("Earlier findings are left out. %s", error)
             return []
         # A checkpoint's weights are sound, and if the fault comes back it must stop this run too.
@@ -142,6 +143,7 @@ class RunFindings:
             try:
                 write_record(self.file.parent, record)
             except OSError as error:
+                note_swallowed(error)
                 logger.warning("Could not write %s: %s", self.file, error)
 
     def sum_up(self, weights_broken: bool) -> str:

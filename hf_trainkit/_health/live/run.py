@@ -1,32 +1,35 @@
-"""What a probe is, and what it may look at."""
+"""The run that the callback watches, as its probes see it."""
 
 import logging
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer
 
 from hf_trainkit._health.check import Tally
-from hf_trainkit._health.finding import IGNORED_CODE, Finding
+from hf_trainkit._health.finding import IGNORED_CODE
 from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.history import History
-from hf_trainkit._trainer.events import Batch
+from hf_trainkit._trainer.loss_form import LossForm
 from hf_trainkit._trainer.sharding import is_sharded
 from hf_trainkit._trainer.warn_once import WarnOnce
 
+_SAMPLE_SIZE = 64
+
 
 class LiveRun:
-    """One call of `Trainer.train`. If `quiet`, a check that steps aside says so only in the tally."""
+    """One call of `Trainer.train`."""
 
-    def __init__(self, trainer: Trainer, tally: Tally, *, quiet: bool = False) -> None:
+    def __init__(self, trainer: Trainer, tally: Tally) -> None:
         # There is no event for an exception, so a strong reference would keep a failed run's memory.
         self._trainer = weakref.ref(trainer)
         self.args, self.state = trainer.args, trainer.state
         self.history = History(self.state.log_history)
         self.facts = live_facts(trainer)
-        self.tally, self._quiet = tally, quiet
+        self.tally = tally
+        self.loss_form = LossForm()  # as far as the first batches have shown it
         self.sharded = is_sharded(trainer)
         self.scales_loss = bool(self.args.fp16 or getattr(trainer.accelerator, "scaler", None))
         self.warmup_steps = self.args.get_warmup_steps(self.state.max_steps)
@@ -58,8 +61,6 @@ class LiveRun:
     def step_aside(self, code: str, reason: str, *, by_design: bool = False) -> None:
         """Say that a check is not made. A known limit is information, and anything else is a warning."""
         self.tally.give_up(code, reason)
-        if self._quiet:
-            return
         level = logging.INFO if by_design else logging.WARNING
         self.warn(f"TrainingHealthCallback skips {code}: {reason}.", level=level, on_any_rank=not by_design)
 
@@ -76,44 +77,12 @@ class LiveRun:
         # Reading a rate that is a tensor would wait for the device.
         return all(isinstance(rate, int | float) and rate == 0 for rate in rates)
 
-
-class Probe:
-    """Looks for one code. A method returns a finding, or None; after a finding the probe is dropped.
-
-    A probe that raises is dropped too, with a warning. It must change nothing, never wait for another
-    rank, and read values from the device only on a few steps.
-    """
-
-    code: ClassVar[str]
-
-    def __init__(self, run: LiveRun) -> None:
-        self.run = run
-
-    def begin(self) -> Finding | None:
-        return None
-
-    def wants_batch(self) -> bool:
-        return False
-
-    def see_batch(self, batch: Batch) -> Finding | None:
-        return None
-
-    def before_update(self) -> Finding | None:
-        return None
-
-    def after_update(self) -> Finding | None:
-        return None
-
-    def see_training_log(self, logs: Mapping[str, Any]) -> Finding | None:
-        return None
-
-    def end(self) -> Finding | None:
-        return None
-
-    def found(self, evidence: str, fix: str) -> Finding:
-        return Finding(self.code, self.run.step, evidence, fix)
-
-
-def some_names(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+    def sample_weights(self, names: list[str]) -> torch.Tensor:
+        """Return the same few numbers of each tensor every time, one row for each."""
+        weights = dict(self.model.named_parameters())
+        rows = []
+        for name in names:
+            flat = weights[name].detach().reshape(-1)
+            stride = len(flat) // _SAMPLE_SIZE | 1  # odd, or it would follow one column
+            rows.append(flat[::stride][:_SAMPLE_SIZE].to(self.args.device, torch.float32))
+        return pad_sequence(rows, batch_first=True).cpu()

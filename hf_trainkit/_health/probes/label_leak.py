@@ -1,18 +1,17 @@
 """A language model that can see the token it is asked for."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.probes.base import LiveRun, Probe
-from hf_trainkit._health.probes.replay import Replay
-from hf_trainkit._health.rules.training import LEAK_FIX, sudden_zero_loss
-from hf_trainkit._history.meaning import Meaning, RunKind
-from hf_trainkit._history.points import as_number
+from hf_trainkit._health.live.probe import Probe, probe
+from hf_trainkit._health.live.replay import can_replay, replay
+from hf_trainkit._health.live.run import LiveRun
+from hf_trainkit._health.rules.training import LEAK_FIX
 from hf_trainkit._trainer.events import Batch
+from hf_trainkit._trainer.loss_form import logits_of
 
 # The model is tested once as the loss passes each of these.
 _LOW_LOSSES = (1.0, 0.3, 0.05)
@@ -21,71 +20,65 @@ _ROWS, _TOKENS = 4, 128
 _FEWEST_TARGETS = 8
 _MOSTLY = 0.9
 
-Tokens = dict[str, torch.Tensor]
+Excerpt = dict[str, torch.Tensor]
 
 
+@probe("label-leak")
 class LabelLeak(Probe):
     """An easy task also has a low loss, so a low loss only prompts a test of where the answers come from."""
-
-    code = "label-leak"
 
     def __init__(self, run: LiveRun) -> None:
         super().__init__(run)
         self._bars = list(_LOW_LOSSES)
-        self._logged_loss = float("inf")
         self._floor = _lowest_loss(run)
-        self._replay = Replay(run, self.code)
-        self._doubtful: tuple[Tokens, float] | None = None
+        self._doubtful: tuple[Excerpt, float] | None = None
 
     def wants_batch(self) -> bool:
-        return bool(self._bars) and (self.run.probing or self._logged_loss < self._bars[0])
+        return bool(self._bars) and (self.run.probing or self._logged_loss() < self._bars[0])
 
-    def see_training_log(self, logs: Mapping[str, Any]) -> Finding | None:
-        self._logged_loss = (as_number(logs["loss"]) or math.inf) - self._floor
-        if self.run.step > 1000 or self._logged_loss >= _LOW_LOSSES[-1] or not self._generates():
-            return None
-        if (
-            Meaning(self.run.history).kind in (RunKind.REINFORCEMENT, RunKind.PREFERENCE)
-            or self._replay.is_possible()
-        ):
-            return None
-        problem = sudden_zero_loss(self.run.history, self._floor)
-        return self.found(problem.evidence, problem.fix) if problem else None
-
-    def see_batch(self, batch: Batch) -> None:
-        tokens = self._excerpt(batch.inputs)
-        if tokens is None:
+    def see_batch(self, batch: Batch) -> Finding | None:
+        window = self._window(batch.inputs)
+        if window is None:
             self._bars = []
-            return
-        loss = min(self._logged_loss, self._whole_loss(batch) - self._floor)
-        if loss < self._bars[0]:
-            self._bars = [bar for bar in self._bars if bar <= loss]
-            self._doubtful = (tokens, loss) if self._replay.is_possible() else None
+            return None
+        loss = min(self._logged_loss(), self._whole_loss(batch) - self._floor)
+        if not loss < self._bars[0]:
+            return None
+        self._bars = [bar for bar in self._bars if bar <= loss]
+        tokens = {name: part[window].contiguous() for name, part in _per_token(batch.inputs).items()}
+        if can_replay(self.run, self.code):
+            self._doubtful = tokens, loss
+            return None
+        # Training's own logits still show a model that copies.
+        logits = logits_of(batch.outputs)
+        fits = logits is not None and logits.shape[:-1] == batch.inputs["labels"].shape
+        predicted = logits[window].argmax(dim=-1) if logits is not None and fits else None
+        return self._finding(loss, self._route(tokens, predicted, may_replay=False))
 
     def after_update(self) -> Finding | None:
         if self._doubtful is None:
             return None
         (tokens, loss), self._doubtful = self._doubtful, None
-        route = self._route(tokens)
-        return (
-            self.found(f"The loss is already {loss + self._floor:.2g}, and {route}", LEAK_FIX)
-            if route
-            else None
-        )
+        return self._finding(loss, self._route(tokens, None, may_replay=True))
+
+    def _finding(self, loss: float, route: str | None) -> Finding | None:
+        evidence = f"The loss is already {loss + self._floor:.2g}, and {route}"
+        return self.found(evidence, LEAK_FIX) if route else None
+
+    def _logged_loss(self) -> float:
+        values = self.run.history.get("loss").values
+        return values[-1] - self._floor if values and values[-1] > 0 else math.inf
 
     def _whole_loss(self, batch: Batch) -> float:
         # Under accumulation a batch's loss may be its share of the step's.
         return batch.loss.detach().float().mean().item() * self.run.args.gradient_accumulation_steps
 
-    def _generates(self) -> bool:
-        return getattr(self.run.model, "can_generate", bool)()
-
     def _has_encoder(self) -> bool:
         return getattr(getattr(self.run.model, "config", None), "is_encoder_decoder", False)
 
-    def _excerpt(self, inputs: dict[str, Any]) -> Tokens | None:
-        """Return a few rows' worth of tokens, or None if this is no text-only language model."""
-        tokens = {name: inputs[name] for name in _PER_TOKEN if isinstance(inputs.get(name), torch.Tensor)}
+    def _window(self, inputs: dict[str, Any]) -> tuple[slice, slice] | None:
+        """Return where a few rows' worth of tokens lie, or None if this is no text-only language model."""
+        tokens = _per_token(inputs)
         if not {"input_ids", "labels"} <= tokens.keys() or any(part.ndim != 2 for part in tokens.values()):
             return None
         if (
@@ -98,16 +91,16 @@ class LabelLeak(Probe):
         first_target = 0 if self._has_encoder() else int((tokens["labels"][0] >= 0).int().argmax())
         start = max(first_target - _TOKENS // 4, 0)
         rows = _ROWS if tokens["labels"].shape[1] <= _TOKENS // 2 else 1
-        return {name: part[:rows, start : start + _TOKENS].contiguous() for name, part in tokens.items()}
+        return slice(rows), slice(start, start + _TOKENS)
 
-    def _route(self, tokens: Tokens) -> str | None:
+    def _route(self, tokens: Excerpt, predicted: torch.Tensor | None, *, may_replay: bool) -> str | None:
         ids, labels = tokens["input_ids"], tokens["labels"]
         shown = tokens.get("decoder_input_ids") if self._has_encoder() else ids
         if self._has_encoder() and _share_equal(ids, labels) >= _MOSTLY:
             return f"{_share_equal(ids, labels):.0%} of the labels are the source's own tokens, in place."
         if shown is None or max(_share_equal(shown, _shifted(labels, by)) for by in (-1, 0, 1)) < _MOSTLY:
             return None
-        predicted = self._predict(tokens)
+        predicted = self._predict(tokens) if may_replay else predicted
         if predicted is None:
             return None
         # Models differ in whether they shift the labels, so go by what this one has learnt to predict.
@@ -119,9 +112,11 @@ class LabelLeak(Probe):
                 f"at {copied:.0%} of the positions the target is the very token that the model is given "
                 f"there. It copies {right:.0%} of them."
             )
-        return None if self._has_encoder() else self._look_ahead(tokens, predicted, targets)
+        return (
+            self._look_ahead(tokens, predicted, targets) if may_replay and not self._has_encoder() else None
+        )
 
-    def _look_ahead(self, tokens: Tokens, predicted: torch.Tensor, targets: torch.Tensor) -> str | None:
+    def _look_ahead(self, tokens: Excerpt, predicted: torch.Tensor, targets: torch.Tensor) -> str | None:
         """Swap the token after a position. A causal model's prediction there cannot follow it."""
         ids = tokens["input_ids"]
         if _share_equal(_shifted(ids, 1), targets) < _MOSTLY:
@@ -147,13 +142,17 @@ class LabelLeak(Probe):
             f"the model reads ahead: its prediction followed {followed} of {tried} swaps of the next token."
         )
 
-    def _predict(self, tokens: Tokens) -> torch.Tensor | None:
-        logits = self._replay(tokens)
+    def _predict(self, tokens: Excerpt) -> torch.Tensor | None:
+        logits = replay(self.run, tokens)
         return (
             logits.argmax(dim=-1)
             if logits is not None and logits.shape[:-1] == tokens["labels"].shape
             else None
         )
+
+
+def _per_token(inputs: dict[str, Any]) -> Excerpt:
+    return {name: inputs[name] for name in _PER_TOKEN if isinstance(inputs.get(name), torch.Tensor)}
 
 
 def _lowest_loss(run: LiveRun) -> float:

@@ -1,0 +1,95 @@
+"""Cutting a forked worker off from all that it still shares with its parent. For Linux only."""
+
+import ctypes
+import faulthandler
+import gc
+import mmap
+import os
+import signal
+import stat
+import sys
+import tempfile
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
+_MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and /dev/urandom
+_FILE_EVENTS = ("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree", "os.rename")
+
+
+def isolate(keep: int, scratch: str) -> None:
+    """Call it first thing in the worker, with signals blocked.
+
+    `keep` is the pipe to the parent, and `scratch` is the one folder in which the worker may write.
+    """
+    gc.freeze()  # No finaliser runs for the parent's garbage, and no collection walks the parent's data.
+    gc.enable()
+    os.setsid()  # Whatever the worker starts is killed with it.
+    libc = ctypes.CDLL(None, use_errno=True)
+    _detach_files(keep)
+    _protect_shared_memory(libc)
+    with suppress(OSError):  # If memory runs out, the kernel then picks the worker and not the run.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    tempfile.tempdir, sys.dont_write_bytecode = scratch, True
+    sys.addaudithook(partial(_refuse_writes, scratch))
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    faulthandler.disable()
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # A notebook's streams write through a thread, and the thread pools did not survive the fork.
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    os.environ.update(TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+
+
+def _detach_files(keep: int) -> None:
+    """A fork shares each file's position. Open files anew for reading, and point all else at /dev/null."""
+    import fcntl
+
+    # Only for writing, so that reading from what was a pipe is an error and not an empty row.
+    null = os.open(os.devnull, os.O_WRONLY)
+    for number in set(map(int, os.listdir("/proc/self/fd"))) - {keep, null}:
+        if not os.path.lexists(path := f"/proc/self/fd/{number}"):
+            continue  # the listing's own
+        found, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
+        if flags & os.O_PATH or (stat.S_ISCHR(found.st_mode) and os.major(found.st_rdev) == _MEMORY_DEVICES):
+            continue
+        is_file = stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)
+        if is_file and flags & os.O_ACCMODE != os.O_WRONLY and os.access(path, os.R_OK):
+            own = os.open(path, os.O_RDONLY)
+            os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, number)
+            os.close(own)
+        else:
+            os.dup2(null, number)
+
+
+def _protect_shared_memory(libc: ctypes.CDLL) -> None:
+    """A write to a shared tensor, lock or memory map then ends the worker."""
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, rights = line.split()[:2]
+        if rights[1::2] == b"ws":
+            start, end = (int(address, 16) for address in addresses.split(b"-"))
+            if libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ):
+                raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+def _refuse_writes(scratch: str, event: str, arguments: tuple[Any, ...]) -> None:
+    """Training would read a cache that the worker wrote, or miss a shard that it deleted. Logs may grow."""
+    if event == "open":
+        writes = arguments[2] & os.O_ACCMODE != os.O_RDONLY and not arguments[2] & os.O_APPEND
+        paths = arguments[:1] if writes else ()
+    elif event in ("os.remove", "os.rmdir") and arguments[1] != -1:
+        paths = ()  # This is rmtree at work in a folder that has passed.
+    else:
+        paths = arguments[: 1 + (event == "os.rename")] if event in _FILE_EVENTS else ()
+    for path in paths:
+        if not isinstance(path, int) and not os.fsdecode(path).startswith((scratch, os.devnull)):
+            # Findings are uploaded with a model, so this names no folder.
+            raise PermissionError(f"a look at the data may not change {os.path.basename(path)!r}")

@@ -1,0 +1,66 @@
+"""What a probe is."""
+
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from typing import ClassVar, TypeVar
+
+from hf_trainkit._health.catalog import PROBE_MODULES
+from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.live.run import LiveRun
+from hf_trainkit._trainer.events import Batch
+
+
+class Probe:
+    """Looks for one code. A method returns a finding, or None; after a finding the probe is dropped.
+
+    A probe that raises is dropped too, with a warning. It must change nothing, never wait for another
+    rank, and read values from the device only on a few steps.
+    """
+
+    code: ClassVar[str]
+
+    def __init__(self, run: LiveRun) -> None:
+        self.run = run
+
+    def begin(self) -> Finding | None:
+        return None
+
+    def wants_batch(self) -> bool:
+        return False
+
+    def see_batch(self, batch: Batch) -> Finding | None:
+        return None
+
+    def before_update(self) -> Finding | None:
+        return None
+
+    def after_update(self) -> Finding | None:
+        return None
+
+    def end(self) -> Finding | None:
+        return None
+
+    def found(self, evidence: str, fix: str) -> Finding:
+        return Finding(self.code, self.run.step, evidence, fix)
+
+
+AnyProbe = TypeVar("AnyProbe", bound=type[Probe])
+_PROBES: dict[str, type[Probe]] = {}
+
+
+def probe(code: str) -> Callable[[AnyProbe], AnyProbe]:
+    def register(kind: AnyProbe) -> AnyProbe:
+        kind.code, _PROBES[code] = code, kind
+        return kind
+
+    return register
+
+
+def load_probe(code: str) -> type[Probe]:
+    import_module(PROBE_MODULES[code])
+    return _PROBES[code]
+
+
+def some_names(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

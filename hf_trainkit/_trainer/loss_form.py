@@ -1,0 +1,207 @@
+"""What a Trainer's loss computes: measured on a batch, or known because the code is a library's own."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+from transformers import Seq2SeqTrainer, Trainer
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
+
+from hf_trainkit._trainer.events import Batch
+from hf_trainkit._trainer.hooks import is_stock
+from hf_trainkit._trainer.known import is_known
+from hf_trainkit._trainer.labels import IGNORED
+from hf_trainkit._trainer.losses import has_own_loss
+from hf_trainkit._trainer.model import inner_model
+
+LOSS_FACTOR_FIX = (
+    "Set trainer.model_accepts_loss_kwargs = False before train(), so that Trainer averages the loss. A "
+    "compute_loss_func must instead add up its losses and divide by num_items_in_batch."
+)
+EVAL_LOSS_FIX = (
+    'Name the keys of a batch that hold its labels, as in TrainingArguments(label_names=["labels"]). If the '
+    "loss needs no labels, set trainer.can_return_loss = True."
+)
+# Like the decoders of seq2seq models, these may expect their labels shifted.
+_MAY_NOT_SHIFT = ("cpmant", "musicgen", "musicgen_melody", "trocr", "whisper", "xlm", "xlnet")
+# An untrained model's shifted and unshifted cross-entropies are close, so only rounding is allowed for.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-5, 2**-6
+_MOST_LOGITS_AT_ONCE = 2**22
+_MEAN_REDUCTION = 1
+
+
+class LossForm(NamedTuple):
+    """None stands for unknown."""
+
+    shifts: bool | None = None  # whether each position's logits meet the next position's label
+    is_usual: bool | None = None  # whether labels of -100, and only those, carry no loss
+    factor: int | None = None  # by how much the logged loss and the gradient exceed the mean loss
+
+    def completed_by(self, other: "LossForm") -> "LossForm":
+        return self._make(new if old is None else old for old, new in zip(self, other, strict=True))
+
+
+def known_form(trainer: Trainer, batch_keys: Collection[str]) -> LossForm:
+    """Return what needs no pass of the model."""
+    model: Any = inner_model(trainer)
+    is_theirs = is_librarys(trainer, "compute_loss")
+    # TRL's trainers see to accumulation themselves.
+    is_right = is_theirs and not is_stock(trainer, "compute_loss") and not callable(trainer.compute_loss_func)
+    factor = 1 if is_right or not may_be_scaled(trainer, "labels" in batch_keys) else None
+    shifts = False if "shift_labels" in batch_keys else None
+    parts = filter(None, [model.forward, vars(model).get("_loss_function")])
+    if not is_theirs or trainer.compute_loss_func is not None or not all(map(is_known, parts)):
+        return LossForm(shifts, None, factor)
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    is_causal = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    if shifts is None and trainer.label_smoother is not None:
+        shifts = is_causal  # Trainer computes this loss itself, and goes by the class's name.
+    elif shifts is None and kind not in (*MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, *_MAY_NOT_SHIFT):
+        shifts = True if is_causal or kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
+    return LossForm(shifts, True, factor)
+
+
+def measured_form(trainer: Trainer, batch: Batch) -> LossForm:
+    """Compare the loss with the cross-entropies of the logits. This waits for the device."""
+    loss, devices = batch.loss.detach().float().mean().item(), _devices(trainer)
+    items = 0 if batch.num_items is None else torch.as_tensor(batch.num_items).flatten()[0].item()
+    steps = accumulated_batches(trainer, batch.num_items is not None)
+    # Each way to compute the loss: whether it shifts, its factor, and its value.
+    ways = [
+        way
+        for shifts, total, count in _cross_entropies(trainer, batch)
+        for way in (
+            *([(shifts, 1, total / items * times) for times in (1, devices)] if items else ()),
+            (shifts, 1, total / count / steps),
+            *((shifts, steps * times, total / count * times) for times in (1, devices)),
+        )
+    ]
+    logits = logits_of(batch.outputs)
+    is_rough = batch.loss.element_size() < 4 or (logits is not None and logits.element_size() < 4)
+    exact = [way for way in ways if math.isclose(loss, way[2], rel_tol=_TOLERANCE)]
+    rough = [way for way in ways if is_rough and math.isclose(loss, way[2], rel_tol=_TOLERANCE_IN_16_BITS)]
+    alignments = {shifts for shifts, _, _ in exact or rough}
+    factor = min((times for _, times, _ in exact or rough), default=None)
+    factor = factor or _factor_of_a_mean(trainer, batch, steps)
+    if not is_librarys(trainer, "training_step"):  # It may divide the loss itself.
+        factor = None
+    is_sure = len(alignments) == 1
+    return LossForm(alignments.pop() if is_sure else None, is_sure or bool(exact) or None, factor)
+
+
+def _cross_entropies(trainer: Trainer, batch: Batch) -> Iterator[tuple[bool, float, int]]:
+    """Yield whether the labels were shifted, the sum of the losses, and their number."""
+    logits, labels = logits_of(batch.outputs), batch.inputs.get("shift_labels", batch.inputs.get("labels"))
+    if logits is None or not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+        return
+    if labels.shape != logits.shape[:-1] or not labels.ndim:
+        return
+    options = {False: labels}
+    if labels.ndim == 2:
+        options[True] = functional.pad(labels, (-1, 1), value=IGNORED)
+    smoothing = trainer.args.label_smoothing_factor
+    size = max(_MOST_LOGITS_AT_ONCE // logits.shape[-1], 1)
+    for shifts, option in options.items():
+        targets = option.flatten().to(logits.device, torch.int64)
+        # On a GPU, a label out of range would be the end of the process.
+        targets = targets.where((targets >= 0) & (targets < logits.shape[-1]), IGNORED)
+        parts = zip(logits.flatten(0, -2).split(size), targets.split(size), strict=True)
+        sums = [
+            functional.cross_entropy(part.float(), wanted, reduction="sum", label_smoothing=smoothing)
+            for part, wanted in parts
+        ]
+        if count := int((targets != IGNORED).sum()):
+            yield shifts, sum(torch.stack(sums).tolist()), count
+
+
+def _factor_of_a_mean(trainer: Trainer, batch: Batch, steps: int) -> int | None:
+    """Any other loss, such as one with class weights, is a mean if taking one was its last operation."""
+    node: Any = batch.loss.grad_fn
+    is_multiplied = batch.num_items is not None and trainer.args.average_tokens_across_devices
+    if node and is_multiplied and is_stock(trainer, "compute_loss"):
+        node, steps = node.next_functions[0][0], steps * _devices(trainer)
+    # A library's model may weight its terms, but never divides a mean by the accumulation steps.
+    is_theirs = not has_own_loss(trainer) and is_known(inner_model(trainer).forward)
+    return steps if _is_mean(node, "Add|ToCopy|Div|Mul" if is_theirs else "Add|ToCopy") else None
+
+
+def _is_mean(node: Any, passed: str) -> bool:
+    name = type(node).__name__
+    if re.match(f"({passed})Backward", name) or (name == "MeanBackward0" and node._saved_self_sym_numel == 1):
+        return all(_is_mean(source, passed) for source, _ in node.next_functions if source is not None)
+    return name == "MeanBackward0" or getattr(node, "_saved_reduction", 0) == _MEAN_REDUCTION
+
+
+def logits_of(outputs: Any) -> torch.Tensor | None:
+    if isinstance(outputs, Mapping):
+        outputs = outputs.get("logits")
+    elif isinstance(outputs, tuple | list):  # (loss, logits, ...) or (logits, ...)
+        outputs = next((part for part in outputs[:2] if isinstance(part, torch.Tensor) and part.ndim), None)
+    is_usable = isinstance(outputs, torch.Tensor) and outputs.is_floating_point() and outputs.ndim
+    return outputs.detach() if is_usable and outputs.numel() else None
+
+
+def accumulated_batches(trainer: Trainer, has_labels: bool) -> int:
+    """Return how many batches' losses Trainer adds up. Unless it expects shares, it averages them."""
+    adds_up = getattr(trainer, "loss_is_scaled_for_ga", None)
+    if adds_up is None:
+        adds_up = (has_labels and trainer.model_accepts_loss_kwargs) or trainer.compute_loss_func is not None
+    return trainer.args.gradient_accumulation_steps if adds_up else 1
+
+
+def may_be_scaled(trainer: Trainer, has_labels: bool = True) -> bool:
+    """Return whether a plain mean as the loss would come out too large."""
+    counts = has_labels and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)
+    adds_up = accumulated_batches(trainer, has_labels) > 1 and not getattr(
+        trainer, "loss_is_scaled_for_ga", 0
+    )
+    return adds_up or (counts and _devices(trainer) > 1)
+
+
+def _devices(trainer: Trainer) -> int:
+    args = trainer.args
+    return max(args.n_gpu, args.world_size) if args.average_tokens_across_devices else 1
+
+
+def describe_loss_factor(trainer: Trainer, factor: int) -> str:
+    steps = trainer.args.gradient_accumulation_steps
+    causes = [f"gradient_accumulation_steps={steps}"] * (steps > 1 and factor % steps == 0)
+    causes += ["the number of devices"] * (factor != steps)
+    return (
+        f"The logged loss and the gradient are {factor} times too large, because of {' and '.join(causes)}. "
+        "Trainer expects the loss to be divided by num_items_in_batch, but it is a plain mean. The eval loss "
+        "is right, so the two cannot be compared, and max_grad_norm clips too soon."
+    )
+
+
+def why_no_eval_loss(trainer: Trainer, batch_keys: Collection[str] | None = None) -> str | None:
+    """Return a sentence on why evaluations will give no loss, or None if they should give one."""
+    if not predicts_as_usual(trainer):
+        return None
+    names = list(trainer.label_names or ())
+    if not names and not trainer.can_return_loss and "return_loss" not in (batch_keys or ()):
+        model = type(inner_model(trainer)).__name__
+        return f"Evaluations give no loss, because Trainer finds no label argument in {model}.forward."
+    if absent := [name for name in names if batch_keys is not None and name not in batch_keys]:
+        return f"Evaluations give no loss, because Trainer expects the labels {absent}, which batches lack."
+    return None
+
+
+def predicts_as_usual(trainer: Trainer) -> bool:
+    """Return whether Trainer's own `prediction_step` does the work. These two subclasses hand it on."""
+    owner = next(kind for kind in type(trainer).__mro__ if "prediction_step" in vars(kind))
+    is_usual = owner in (Trainer, Seq2SeqTrainer) or owner.__name__ == "SFTTrainer"
+    generates = getattr(trainer.args, "predict_with_generate", False)
+    return is_usual and not generates and is_librarys(trainer, "prediction_step")
+
+
+def is_librarys(trainer: Trainer, method: str) -> bool:
+    """Return whether only the libraries define this method, in every base class and on the instance."""
+    versions = [vars(kind)[method] for kind in type(trainer).__mro__ if method in vars(kind)]
+    return all(map(is_known, [getattr(trainer, method), *versions]))
