@@ -44,7 +44,7 @@ class LossForm(NamedTuple):
     factor: int | None = None  # by how much the logged loss and the gradient exceed the mean loss
 
     def completed_by(self, other: "LossForm") -> "LossForm":
-        return self._make(new if old is None else old for old, new in zip(self, other, strict=True))
+        return LossForm._make([new if old is None else old for old, new in zip(self, other, strict=True)])
 
 
 def known_form(trainer: Trainer, batch_keys: Collection[str]) -> LossForm:
