@@ -6,7 +6,7 @@ from transformers import MixtralConfig, MixtralForCausalLM, TrainerCallback, set
 
 from hf_trainkit import LossTermsCallback, ThroughputCallback, TrainMetricsCallback
 from hf_trainkit._curves.terms import TermTotals, scalar_terms
-from hf_trainkit._trainer.stack import running_trainers
+from hf_trainkit._trainer.subscriber import running_trainers
 from tests.support.curves import logged, runs_under, written
 from tests.support.loss_terms import CountsItems, TwoTerms, history_with_terms
 from tests.support.processes import run_on_two_ranks

@@ -77,6 +77,6 @@ def set_ups(sources):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setup", [*set_ups(stateful.REWINDABLE), stateful.edited_in_place])
+@pytest.mark.parametrize("setup", [*set_ups(stateful.SOURCES), stateful.edited_in_place])
 def test_a_look_before_training_leaves_the_weights_bit_for_bit(setup, tmp_path):
     assert same_weights(trained(tmp_path, setup, look_twice), trained(tmp_path, setup, id))
