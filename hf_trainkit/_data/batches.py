@@ -12,6 +12,7 @@ import torch
 from transformers import Trainer
 
 from hf_trainkit._data.forked import note_progress
+from hf_trainkit._data.isolation import allow_connections
 from hf_trainkit._data.rows import is_stored, is_stream, read_row
 from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.known import is_known
@@ -66,6 +67,7 @@ def side_batches(trainer: Trainer, most_rows: int, *, in_order: bool = False) ->
 
 def _rows(dataset: Any, most: int, in_order: bool) -> Iterator[Any]:
     if is_stream(dataset):
+        allow_connections()
         for row in islice(dataset, most):
             note_progress()
             yield row

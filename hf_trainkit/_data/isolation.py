@@ -20,6 +20,8 @@ _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
 _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and /dev/urandom
 _FILE_EVENTS = ("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree", "os.rename")
 
+_may_connect = False
+
 
 def isolate(keep: int, scratch: str) -> None:
     """Call it first thing in the worker, with signals blocked.
@@ -36,6 +38,7 @@ def isolate(keep: int, scratch: str) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     tempfile.tempdir, sys.dont_write_bytecode = scratch, True
     sys.addaudithook(partial(_refuse_writes, scratch))
+    sys.addaudithook(_refuse_contact)
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     faulthandler.disable()
@@ -78,6 +81,20 @@ def _protect_shared_memory(libc: ctypes.CDLL) -> None:
             start, end = (int(address, 16) for address in addresses.split(b"-"))
             if libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ):
                 raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+def allow_connections() -> None:
+    """For a stream from the Hub, which reading does not use up."""
+    global _may_connect
+    _may_connect = True
+
+
+def _refuse_contact(event: str, arguments: tuple[Any, ...]) -> None:
+    """A server or a helper process of the dataset's would remember the worker's visit."""
+    if event in ("os.kill", "os.killpg") or (
+        event in ("socket.connect", "socket.sendto") and not _may_connect
+    ):
+        raise PermissionError("a look at the data may not reach other processes")
 
 
 def _refuse_writes(scratch: str, event: str, arguments: tuple[Any, ...]) -> None:

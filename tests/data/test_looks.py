@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import random
+import select
 import socket
 import sys
 import tempfile
@@ -191,6 +192,14 @@ def test_one_worker_serves_every_callback_and_set(tmp_path, order):
     *looks, training = (tmp_path / "loads").read_text().split()
     assert (len(looks), len(set(looks)), training) == (3, 1, str(os.getpid()))
     assert [finding.code for finding in health.findings] == ["eval-in-train"]
+
+
+@pytest.mark.swallows
+def test_the_worker_reaches_no_server():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        [failure] = run_forked([partial(socket.create_connection, listener.getsockname())])
+        assert "may not reach" in failure.reason
+        assert select.select([listener], [], [], 0)[0] == []
 
 
 def test_what_a_dataset_holds_is_never_walked_or_copied(tmp_path):

@@ -2,6 +2,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers as tf
 
 from hf_trainkit import diagnose, show_batch
@@ -68,15 +69,19 @@ def look_twice(trainer):
     show_batch(trainer)
 
 
-def set_ups(sources):
-    """Each source in one of the places, in turn."""
-    places = list(stateful.PLACES.values())
-    for number, (name, source) in enumerate(sources.items()):
-        place = places[-1 - number % len(places)]
-        yield pytest.param(lambda source=source, place=place: place(source()), id=name)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("setup", [*set_ups(stateful.SOURCES), stateful.edited_in_place])
-def test_a_look_before_training_leaves_the_weights_bit_for_bit(setup, tmp_path):
+@pytest.mark.parametrize("place", [*stateful.PLACES, None])
+def test_a_look_before_training_leaves_the_weights_bit_for_bit(place, tmp_path):
+    def setup():
+        return stateful.PLACES[place](stateful.in_a_closure()) if place else stateful.edited_in_place()
+
     assert same_weights(trained(tmp_path, setup, look_twice), trained(tmp_path, setup, id))
+
+
+def test_a_stock_collator_that_masks_at_random_leaves_the_random_state(tmp_path):
+    (tokenizer := mistakes.words()).mask_token = "<unk>"
+    collator = tf.DataCollatorForLanguageModeling(tokenizer)
+    trainer = short_run(tmp_path, [], row=lambda ids: {"input_ids": ids}, parts={"data_collator": collator})
+    before = torch.get_rng_state()
+    look_twice(trainer)
+    assert torch.get_rng_state().equal(before)
