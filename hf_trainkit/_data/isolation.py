@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _MAP_FIXED = 1, 4, 0x10
 _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and /dev/urandom
 _FILE_EVENTS = ("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree", "os.rename")
 
@@ -74,13 +74,22 @@ def _detach_files(keep: int) -> None:
 
 
 def _protect_shared_memory(libc: ctypes.CDLL) -> None:
-    """A write to a shared tensor, lock or memory map then ends the worker."""
+    """A write to a shared tensor or memory map then ends the worker. Locks become the worker's own."""
+    libc.mmap.restype = ctypes.c_void_p
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         addresses, rights = line.split()[:2]
-        if rights[1::2] == b"ws":
-            start, end = (int(address, 16) for address in addresses.split(b"-"))
-            if libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ):
-                raise OSError(ctypes.get_errno(), "mprotect failed")
+        if rights[1::2] != b"ws":
+            continue
+        start, end = (int(address, 16) for address in addresses.split(b"-"))
+        place, size = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        if b"/shm/sem." in line:  # tqdm takes one for every row that `datasets` formats.
+            content = ctypes.string_at(start, end - start)
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+            if libc.mmap(place, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0)) == start:
+                ctypes.memmove(start, content, len(content))
+                continue
+        if libc.mprotect(place, size, mmap.PROT_READ):
+            raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
 def allow_connections() -> None:

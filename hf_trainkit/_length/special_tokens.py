@@ -5,6 +5,7 @@ opening          middle            closing
 """
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -126,10 +127,20 @@ def read_special_tokens(tokenizer: Any) -> SpecialTokens:
     )
 
 
+def _encoded(tokenizer: Any, texts: tuple[str, ...]) -> tuple[list[int], ...]:
+    """Return the ids, which of them the tokenizer added, and their types."""
+    if not tokenizer.is_fast:
+        encoded = tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=True)
+        return encoded["input_ids"], encoded["special_tokens_mask"], encoded["token_type_ids"]
+    # Calling the tokenizer would reset its backend's padding and truncation, which are saved with it.
+    encoded = tokenizer.backend_tokenizer.encode(*texts)
+    parts = encoded.ids, encoded.special_tokens_mask, encoded.type_ids
+    return tuple(list(compress(part, encoded.attention_mask)) for part in parts)
+
+
 def _frame(tokenizer: Any, *texts: str) -> tuple[Frame | None, set[int]]:
     try:
-        encoded = tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=True)
-        ids, added, types = encoded["input_ids"], encoded["special_tokens_mask"], encoded["token_type_ids"]
+        ids, added, types = _encoded(tokenizer, texts)
         text = [index for index, is_added in enumerate(added) if not is_added]
         start, stop = text[0], text[-1] + 1
     except Exception as error:  # Tokenizers for tables and pages take more than text.

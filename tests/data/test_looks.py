@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import itertools
+import multiprocessing
 import os
 import random
 import select
@@ -16,6 +17,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from datasets import Dataset
 from transformers import default_data_collator
 
 from hf_trainkit import (
@@ -89,6 +91,16 @@ def scratch_files(folder):
     return read
 
 
+def formatted_under_a_lock(folder):
+    table, lock = Dataset.from_list(ROWS).with_format("torch"), multiprocessing.Lock()
+
+    def read(index):
+        with lock:
+            return table[index]
+
+    return read
+
+
 def shared_counter(folder):
     counter = torch.zeros(()).share_memory_()
     return lambda index: with_token(index, counter.add_(1))
@@ -151,7 +163,9 @@ def trained(folder, source, watched):
     return trainer.model
 
 
-@pytest.mark.parametrize("source", [one_open_shard, read_only_map, unnamed_file, iterator, scratch_files])
+@pytest.mark.parametrize(
+    "source", [one_open_shard, read_only_map, unnamed_file, iterator, scratch_files, formatted_under_a_lock]
+)
 def test_rows_with_state_are_read_and_training_gets_the_same(tmp_path, source, caplog, capsys):
     assert same_weights(trained(tmp_path, source, True), trained(tmp_path, source, False))
     assert "Row 3" in capsys.readouterr().out
