@@ -132,6 +132,10 @@ class _Describer:
 
     def _stretches(self, row: Row, labels: list[int]) -> list[_Stretch]:
         real = range(len(row.ids))[real_part(row, self._pad)]
+        # Without a mask, an end token that also pads is the text's own if it alone is supervised there.
+        rest = [label != UNSUPERVISED for label in labels[real.stop :]]
+        if row.mask is None and rest[:1] == [True] and not any(rest[1:]):
+            real = range(real.start, real.stop + 1)
         marks = [(label != UNSUPERVISED, at not in real) for at, label in enumerate(labels)]
         stretches = []
         for (is_supervised, is_padding), group in groupby(

@@ -21,6 +21,7 @@ PROMPT_AND_ANSWER = causal([START, 4, 5, 6, END], [-100, -100, -100, 6, END])
         (mistakes.llama, PROMPT_AND_ANSWER, ["input  <s> w4 w5 [[w6 </s>]] {11 x <pad>}"]),
         (mistakes.llama, causal([4, END], label_pad=PAD), ["input  [[w4 </s>]] [[{14 x <pad>}]]"]),
         (mistakes.llama, mistakes.shifted([4]), ["input  [[<s> w4]] {14 x <pad>}", "labels [[w4 </s>]]"]),
+        (mistakes.llama, causal([4, PAD], mask=False), ["input  [[w4 <pad>]] {14 x <pad>}"]),
         (mistakes.t5, mistakes.pair([4]), ["input  <s> w4 </s> {13 x <pad>}", "labels [[w4 </s>]]"]),
         (mistakes.bert, mistakes.classified([5]), ["input  <s> w5 </s> {13 x <pad>}", "label  [[1]]"]),
         (
