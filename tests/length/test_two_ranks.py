@@ -19,7 +19,7 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", ["scan", "batch", "accumulation", "workers", "dispatched", "evaluate", "predict"]
+    "case", ["scan", "worker", "batch", "accumulation", "workers", "dispatched", "evaluate", "predict"]
 )
 def test_a_long_row_on_one_rank_ends_every_rank_with_the_real_cause(run, case):
     for rank in run[0]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from hf_trainkit import SequenceLengthError, length_limit
-from tests.support.length import Stream, arrow_rows, guarded_trainer, losses, rows
+from tests.support.length import ByIndex, Stream, arrow_rows, guarded_trainer, losses, rows
 
 OUT, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 
@@ -35,6 +35,7 @@ def limit_through_ddp():
 
 CASES = {
     "scan": lambda: trainer(arrow_rows(32, {3: 40} if RANK else None)).train(),
+    "worker": lambda: trainer(ByIndex(rows(32, {3: 40} if RANK else None))).train(),
     "batch": lambda: trainer(unscannable({21: 40})).train(),
     "accumulation": lambda: trainer(unscannable({21: 40}), gradient_accumulation_steps=2).train(),
     "workers": lambda: trainer(unscannable({21: 40}), dataloader_num_workers=1).train(),
