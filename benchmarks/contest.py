@@ -51,8 +51,8 @@ class Result(NamedTuple):
 class Clock(transformers.TrainerCallback):
     """Notes when each step ends, less the time in which GRPO has generated and scored."""
 
-    def __init__(self, warm_up):
-        self.marks, self.left_out, self.warm_up = [], 0.0, warm_up
+    def __init__(self, warm_up, between):
+        self.marks, self.left_out, self.warm_up, self.between = [], 0.0, warm_up, between
 
     def now(self):
         if torch.cuda.is_initialized():
@@ -71,11 +71,13 @@ class Clock(transformers.TrainerCallback):
         self.marks.append(self.now())
         if len(self.marks) == self.warm_up and torch.cuda.is_initialized():
             torch.cuda.reset_peak_memory_stats()
+        if len(self.marks) >= self.warm_up and self.between:
+            self.leaving_out(self.between)()
 
 
-def contend(contender, workload, *, cuda, steps, warm_up, callbacks=()):
+def contend(contender, workload, *, cuda, steps, warm_up, callbacks=(), between=None):
     """Time `steps` batches that are typical of an epoch. A CPU's peak memory is the whole process's."""
-    clock = Clock(warm_up)
+    clock = Clock(warm_up, between)
     with tempfile.TemporaryDirectory() as folder:
         trainer = build_trainer(folder, contender, workload, cuda, warm_up + steps)
         for callback in (clock, *callbacks, *[PaddingFreeCallback()] * contender.fast):

@@ -35,7 +35,13 @@ DEADLINE_SECONDS, ROWS, WORDS = 360, 1600, 1000
 STEPS, WARM_UP, WARM_UP_OF_OURS = 12, 12, 36
 DISTILGPT2 = {"model_type": "gpt2", "num_hidden_layers": 6, "vocab_size": 50261}
 _SMOLLM2 = {"model_type": "llama", "vocab_size": 49152, "tie_word_embeddings": True}
-_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 SMOLLM2_135M = _SMOLLM2 | dict(zip(_SIZES, (576, 1536, 30, 9, 3), strict=True))
 SMOLLM2_1_7B = _SMOLLM2 | dict(zip(_SIZES, (2048, 8192, 24, 32, 32), strict=True))
 BERT_BASE = {"model_type": "bert"}

@@ -10,6 +10,7 @@ import argparse
 import csv
 import multiprocessing
 import random
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -86,7 +87,11 @@ WORKLOADS = {
     "grpo": (partial(in_trl, "GRPO"), 4, [[OURS, RANDOM]]),
     "t5": (t5, 4, [[OURS, RANDOM, GROUPED]]),
     "smollm2": (partial(whole_dialogues, SMOLLM2, 4), 4, [[OURS, RANDOM, GROUPED, PACKED]]),
-    "distilgpt2": (partial(whole_dialogues, "distilbert/distilgpt2", 8), 3, [[OURS, RANDOM, GROUPED, PACKED]]),
+    "distilgpt2": (
+        partial(whole_dialogues, "distilbert/distilgpt2", 8),
+        3,
+        [[OURS, RANDOM, GROUPED, PACKED]],
+    ),
     "sentences": (sentences, 8, [[OURS, RANDOM, GROUPED], contest.PADDED_TO_128]),
 }
 
@@ -97,13 +102,19 @@ def contend(contender, options):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
-    return contest.contend(contender, build(options.data), cuda=False, steps=steps, warm_up=1)
+    # The optimizer makes its state in the first step, so the heap settles in the second.
+    workload, peaks = build(options.data), []
+    result = contest.contend(
+        contender, workload, cuda=False, steps=steps, warm_up=2, between=lambda: peaks.append(matmul_peak())
+    )
+    return result, statistics.mean(peaks)
 
 
-def matmul_peak(product):
+def matmul_peak():
+    """A shared machine's speed drifts, so this is measured between the timed steps."""
     left, right = torch.randn(2048, 768), torch.randn(768, 3072)
     best = float("inf")
-    for _ in range(30):
+    for product in (torch.matmul, multiply) * 4:
         start = time.perf_counter()
         product(left, right)
         best = min(best, time.perf_counter() - start)
@@ -123,11 +134,12 @@ def main():
     parser.add_argument("data", help=f"a messages file with {DIALOGUES} dialogues, or SST-2's train.tsv")
     parser.add_argument("--no_peers", action="store_true", help="time only with and without the callback")
     options = parser.parse_args()
-    peak = max(map(matmul_peak, (torch.matmul, multiply)))
     for contenders in WORKLOADS[options.workload][-1]:
         contenders = contenders[:2] if options.no_peers else contenders
-        results = {contender: in_new_process(contend, contender, options) for contender in contenders}
-        contest.print_table(f"{options.workload}, {torch.get_num_threads()} threads", results, peak)
+        results, peaks = zip(*(in_new_process(contend, each, options) for each in contenders), strict=True)
+        title = f"{options.workload}, {torch.get_num_threads()} threads"
+        contest.print_table(title, dict(zip(contenders, results, strict=True)), peaks[0])
+        print("The machine's peak in each of these runs:", *(f"{peak / 1e9:.0f}" for peak in peaks))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from hf_trainkit._fast import cpu_kernels
+from hf_trainkit._fast import cpu_attention, cpu_kernels
 from hf_trainkit._fast.packing import Grid, Packing, spread
 from hf_trainkit._fast.parts import computing_dtype
 
@@ -66,10 +66,10 @@ class RowMask:
     ) -> torch.Tensor:
         if function is not functional.scaled_dot_product_attention:
             raise TypeError(f"a RowMask was given to {function.__name__}")
-        return _attend(*args, **kwargs or {})
+        return _scaled_dot_product_attention(*args, **kwargs or {})
 
 
-def _attend(
+def _scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -79,48 +79,55 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """All three inputs and the result are (1, heads, tokens, size). Keys and values may have fewer heads."""
-    packing, dtype = attn_mask.packing, computing_dtype(query)
-    query, key, value = (part.to(dtype) for part in (query, key, value))
-    is_flash = attn_mask.is_plain and has_flash_attention(query, key, value, dropout_p)
+    """The inputs and the result are (1, heads, tokens, size)."""
+    if is_causal and attn_mask.is_plain and not attn_mask.is_causal:
+        raise TypeError("a RowMask for a model that is not causal was given to causal attention")
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return attend(query, key, value, attn_mask, dropout_p, scale).transpose(0, 1)[None]
+
+
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: RowMask, rate: float, scale: float
+) -> torch.Tensor:
+    """The inputs and the result are (tokens, heads, size). Keys and values may have fewer heads."""
+    packing, dtype = mask.packing, computing_dtype(query)
+    query, key, value = (part.to(dtype) for part in (query, key, value))
     if packing.keys is not None:
         key, value = key.index_select(0, packing.keys), value.index_select(0, packing.keys)
-    attend = partial(_attend_to_grid, rate=dropout_p, scale=scale, is_causal=is_causal or attn_mask.is_causal)
+    groups = query.shape[1] // key.shape[1]
+    is_flash = mask.is_plain and has_flash_attention(query, key, value, rate)
+    # Where torch's fused kernels cannot share keys among heads, it would take a far slower one.
+    if groups > 1 and not is_flash and (rate or not (query.is_cpu and cpu_kernels.SHARES_KEYS)):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    in_grid = partial(_attend_to_grid, rate=rate, scale=scale, is_causal=mask.is_causal)
     if packing.runs is None:
+        if mask.is_causal and packing.keys is None and rate and cpu_kernels.apply_to(query):
+            lengths = [grid.keys.shape[1] for grid in packing.grids for _ in grid.rows]
+            return cpu_attention.CausalRows.apply(query, key, value, lengths, rate, scale)
         queries = query.split([grid.queries.numel() for grid in packing.grids])
         keys, values = (part.split([grid.keys.numel() for grid in packing.grids]) for part in (key, value))
-        flat = torch.cat([*map(attend, packing.grids, attn_mask.masks(), queries, keys, values)])
-    elif is_flash:
-        (grid,), starts = packing.grids, [run.starts for run in packing.runs]
-        widths = grid.queries.shape[1], grid.keys.shape[1]
-        flat = flash_attention(query, key, value, *starts, *widths, dropout_p, attn_mask.is_causal, scale)
-    else:
-        (grid,), (query_run, key_run) = packing.grids, packing.runs
-        query = spread(query, query_run.slots, grid.queries.numel())
-        key, value = (spread(part, key_run.slots, grid.keys.numel()) for part in (key, value))
-        flat = attend(grid, attn_mask.masks()[0], query, key, value).index_select(0, query_run.slots)
-    return flat.transpose(0, 1)[None]
+        return torch.cat([*map(in_grid, packing.grids, mask.masks(), queries, keys, values)])
+    (grid,), (query_run, key_run) = packing.grids, packing.runs
+    if is_flash:
+        rows = query_run.starts, key_run.starts, grid.queries.shape[1], grid.keys.shape[1]
+        return flash_attention(query, key, value, *rows, rate, mask.is_causal, scale)
+    query = spread(query, query_run.slots, grid.queries.numel())
+    key, value = (spread(part, key_run.slots, grid.keys.numel()) for part in (key, value))
+    return in_grid(grid, mask.masks()[0], query, key, value).index_select(0, query_run.slots)
 
 
 def _attend_to_grid(
-    grid: Grid,
-    mask: torch.Tensor | None,
-    *parts: torch.Tensor,
-    rate: float,
-    scale: float | None,
-    is_causal: bool,
+    grid: Grid, mask: torch.Tensor | None, *parts: torch.Tensor, rate: float, scale: float, is_causal: bool
 ) -> torch.Tensor:
     query, key, value = (part.unflatten(0, (len(grid.rows), -1)).transpose(1, 2) for part in parts)
-    groups, is_causal = query.shape[1] // key.shape[1], is_causal and mask is None
-    # Where torch's fused kernels cannot share keys among heads, it would take a far slower one.
-    if groups > 1 and (rate or not (query.is_cpu and cpu_kernels.SHARES_KEYS)):
-        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    is_causal, shares_keys = is_causal and mask is None, query.shape[1] > key.shape[1]
     if rate and cpu_kernels.apply_to(query):
-        mixed = cpu_kernels.attention_with_dropout(query, key, value, mask, rate, is_causal, scale)
+        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_() if is_causal else mask
+        mixed = cpu_attention.under_a_mask(query, key, value, mask, rate, scale)
     else:
         mixed = functional.scaled_dot_product_attention(
-            query, key, value, mask, rate, is_causal, scale=scale, enable_gqa=groups > 1
+            query, key, value, mask, rate, is_causal, scale=scale, enable_gqa=shares_keys
         )
     return mixed.transpose(1, 2).flatten(0, 1)
 
@@ -129,6 +136,7 @@ def has_flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Ten
     if not query.is_cuda or torch.compiler.is_compiling() or query.shape[-1] % 8:
         return False
     cuda = torch.backends.cuda
+    query, key, value = (part[None].transpose(1, 2) for part in (query, key, value))
     return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, rate, False, True))
 
 

@@ -116,8 +116,9 @@ def last_feed_forward(
 
 def flat_linears(packings: dict[nn.Module, Packing], kernels: Swaps) -> Swaps:
     """Everything between these layers sees the padded batch, with the filler in place of its padding."""
+    latest: list[torch.Tensor] = []  # Queries, keys and values have one input, which is held only once.
     return {
-        linear: {"forward": partial(_flat_linear, _forward_of(linear, kernels), packing)}
+        linear: {"forward": partial(_flat_linear, _forward_of(linear, kernels), packing, latest)}
         for linear, packing in packings.items()
     }
 
@@ -126,10 +127,14 @@ def _forward_of(module: nn.Module, kernels: Swaps) -> Call:
     return kernels.get(module, {}).get("forward", module.forward)
 
 
-def _flat_linear(forward: Call, packing: Packing, inputs: torch.Tensor) -> torch.Tensor:
+def _flat_linear(
+    forward: Call, packing: Packing, latest: list[torch.Tensor], inputs: torch.Tensor
+) -> torch.Tensor:
     if inputs.shape[:-1] != packing.batch.shape:  # as when the model feeds it a chunk at a time
         return forward(inputs)
-    return packing.unpack(forward(packing.pack(inputs)))
+    if not latest or latest[0] is not inputs:
+        latest[:] = inputs, packing.pack(inputs)
+    return packing.unpack(forward(latest[1]))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Linear layers, dropout, attention and the vocabulary loss for float32 on a CPU."""
+"""Linear layers, dropout and the vocabulary loss for float32 on a CPU."""
 
 import platform
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
 # Small enough that the allocator reuses the memory instead of asking the system for new pages.
 _LOGITS_PER_SLICE = 2**21
-_QUERIES_PER_SLICE = 128
 # Whether the fused attention takes fewer heads of keys than of queries.
 SHARES_KEYS = torch.torch_version.TorchVersion(torch.__version__) >= (2, 9)
 
@@ -33,27 +33,34 @@ def prefers_onednn() -> bool:
     )
 
 
-def multiply(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """Return `left @ right + bias`, outside autograd."""
+def multiply(
+    left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return `left @ right + bias`, outside autograd. It may take the memory of `out`."""
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     if prefers_onednn() and torch.backends.mkldnn.enabled and is_dense:
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
-    return left @ right if bias is None else (left @ right).add_(bias)
+    product = torch.mm(left, right, out=out)
+    return product if bias is None else product.add_(bias)
 
 
-def dropout(inputs: torch.Tensor, rate: float) -> torch.Tensor:
-    """Draws 16 random bits a value, on the one thread that torch gives it. The rate moves by under 1e-5."""
+def dropout_mask(shape: torch.Size, rate: float) -> torch.Tensor:
+    """Draws 16 random bits a value, so the rate moves by under 1e-5.
+
+    NumPy's generator is several times as fast as torch's, which seeds it, so checkpointing draws alike.
+    """
     dropped = round(rate * 2**16)
     if dropped == 2**16:
-        return inputs * 0
-    words = torch.empty(inputs.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-    draws = words.view(torch.int16)[: inputs.numel()].view(inputs.shape)
-    return inputs * draws.float().ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
+        return torch.zeros(shape)
+    seed = int(torch.empty((), dtype=torch.int64).random_())
+    words = np.random.SFC64(seed).random_raw(shape.numel() // 4 + 1)
+    draws = torch.from_numpy(words.view(np.int16))[: shape.numel()].view(shape)
+    return draws.float().ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
 
 
 def dropout_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     if layer.training and layer.p and not layer.inplace and apply_to(inputs):
-        return dropout(inputs, layer.p)
+        return inputs * dropout_mask(inputs.shape, layer.p)
     return nn.Dropout.forward(layer, inputs)
 
 
@@ -64,36 +71,6 @@ def linear_layer(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     weight = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
     outputs = Affine.apply(inputs.reshape(-1, inputs.shape[-1]).contiguous(), weight, layer.bias)
     return outputs.view(*inputs.shape[:-1], -1)
-
-
-def attention_with_dropout(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    rate: float,
-    is_causal: bool,
-    scale: float | None,
-) -> torch.Tensor:
-    """With dropout, torch's own CPU attention is not fused."""
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if mask is None and not is_causal:
-        return dropout(((query * scale) @ key.mT).softmax(-1), rate) @ value
-    if mask is not None:
-        is_seen = mask > -torch.inf if mask.is_floating_point() else mask
-        bias = mask if mask.is_floating_point() else torch.zeros(mask.shape).masked_fill_(~mask, -torch.inf)
-        # As in torch, a token that sees nothing gets zeros.
-        sees = is_seen.any(-1, keepdim=True)
-        weights = ((query * scale) @ key.mT).add_(bias.where(sees, 0)).softmax(-1)
-        return (dropout(weights, rate) @ value) * sees
-    # Slices of the queries leave out most of the masked half.
-    mixed, end = [], 0
-    for queries in (query * scale).split(_QUERIES_PER_SLICE, -2):
-        start, end = end, end + queries.shape[-2]
-        future = queries.new_full((end - start, end), -torch.inf).triu_(start + 1)
-        weights = (queries @ key[..., :end, :].mT).add_(future).softmax(-1)
-        mixed.append(dropout(weights, rate) @ value[..., :end, :])
-    return torch.cat(mixed, -2)
 
 
 def twice_differentiable(

@@ -12,8 +12,9 @@ def _stock_rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) 
     return weight * hidden * (hidden.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
-def _stock_gated_product(gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return (functional.silu(gate) * up) @ weight.T
+def _stock_gated_product(gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    product = functional.silu(gate) * up
+    return product if weight is None else product @ weight.T
 
 
 class RmsNorm(torch.autograd.Function):
@@ -30,28 +31,33 @@ class RmsNorm(torch.autograd.Function):
         hidden, weight, scale = ctx.saved_tensors
         if torch.is_grad_enabled():
             return twice_differentiable(ctx, _stock_rms_norm, (hidden, weight, ctx.epsilon), grad)
-        normalised = hidden * scale
-        product = grad * normalised
-        for_weight = product.sum_to_size(weight.shape) if ctx.needs_input_grad[1] else None
-        along = (product * weight).mean(-1, keepdim=True)
-        return normalised.mul_(-along).addcmul_(grad, weight).mul_(scale), for_weight, None
+        product = grad * hidden
+        for_weight = scale.flatten() @ product.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        along = (product @ weight)[..., None].mul_(scale.square()).div_(-hidden.shape[-1])
+        return torch.mul(hidden, along, out=product).addcmul_(grad, weight).mul_(scale), for_weight, None
 
 
 class GatedProduct(torch.autograd.Function):
-    """`(silu(gate) * up) @ weight.T`, which keeps two wide tensors in place of four."""
+    """`silu(gate) * up`, times `weight.T` if given, which keeps only two wide tensors."""
 
     @staticmethod
-    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return multiply(functional.silu(gate).mul_(up), weight.T)
+        product = functional.silu(gate).mul_(up)
+        return product if weight is None else multiply(product, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
         if torch.is_grad_enabled():
             return twice_differentiable(ctx, _stock_gated_product, (gate, up, weight), grad)
-        grad, opened = grad.contiguous(), functional.silu(gate)
-        for_weight = multiply(grad.T, opened * up) if ctx.needs_input_grad[2] else None
-        wide = multiply(grad, weight)
-        for_up = opened.mul_(wide)
-        return torch.ops.aten.silu_backward(wide.mul_(up), gate), for_up, for_weight
+        # A new wide tensor costs more than a pass over an old one, so only the two results are made.
+        grad, opened, for_weight = grad.contiguous(), functional.silu(gate), None
+        if weight is None:
+            for_up, wide = opened.mul_(grad), grad * up
+        else:
+            wide = opened * up if ctx.needs_input_grad[2] else None
+            for_weight = None if wide is None else multiply(grad.T, wide)
+            wide = multiply(grad, weight, out=wide)
+            for_up, wide = opened.mul_(wide), wide.mul_(up)
+        return torch.ops.aten.silu_backward.grad_input(wide, gate, grad_input=wide), for_up, for_weight

@@ -9,21 +9,24 @@ from torch.nn import functional
 from transformers.activations import ACT2FN, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from hf_trainkit._fast import cpu_kernels, cpu_layers
+from hf_trainkit._fast import cpu_kernels, cpu_layers, llama_attention
 from hf_trainkit._fast.parts import Call, Parts, Swaps, computing_dtype, has_hooks, is_plain
 from hf_trainkit._trainer.known import is_known
 
-# The families whose two layers are Llama's, word for word. A test compares each.
+# The families whose layers compute what Llama's do. A test compares each.
 LLAMAS = ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "SmolLM3", "Granite")
 _NORMS = {f"{family}RMSNorm" for family in (*LLAMAS, "Phi3", "Mixtral", "Qwen3Moe")} | {"T5LayerNorm"}
 _FEED_FORWARDS = {f"{family}MLP" for family in LLAMAS}
+_ATTENTIONS = {f"{family}Attention" for family in LLAMAS}
 _SILU = type(ACT2FN["silu"])
 
 
 class Kernels:
     def __init__(self, parts: Parts, on_cpu: bool, is_sharded: bool) -> None:
         self._parts, self._on_cpu = parts, on_cpu
-        found = ((module, _kernel_for(type(module), on_cpu, is_sharded)) for module in parts.modules)
+        kinds = {*map(type, parts.modules)}
+        kernels = {kind: _kernel_for(kind, parts.config, on_cpu, is_sharded) for kind in kinds}
+        found = ((module, kernels[type(module)]) for module in parts.modules)
         self._swaps = [(module, {"forward": partial(kernel, module)}) for module, kernel in found if kernel]
 
     def swaps(self, calls_every_linear: bool, has_fused_head: bool) -> Swaps:
@@ -41,7 +44,7 @@ class Kernels:
         return swaps
 
 
-def _kernel_for(kind: type, on_cpu: bool, is_sharded: bool) -> Call | None:
+def _kernel_for(kind: type, config: Any, on_cpu: bool, is_sharded: bool) -> Call | None:
     if kind is NewGELUActivation:
         return _gelu
     if kind is nn.Dropout and on_cpu:
@@ -50,6 +53,8 @@ def _kernel_for(kind: type, on_cpu: bool, is_sharded: bool) -> Call | None:
         return None
     if (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear"):
         return _lora
+    if kind.__name__ in _ATTENTIONS and llama_attention.has_stock_helpers(kind, config):
+        return llama_attention.attention_layer
     if kind.__name__ in _NORMS:
         return _rms_norm
     if kind.__name__ in _FEED_FORWARDS and on_cpu:
@@ -79,13 +84,14 @@ def _rms_norm(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
 
 
 def _gated_mlp(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """This does the work of two children, so neither may have a hook, such as pruning's."""
-    down = layer.down_proj
-    is_stock = is_plain(layer.act_fn, _SILU) and _is_linear(down) and down.bias is None
-    if not (is_stock and cpu_kernels.apply_to(hidden)):
+    """This does the work of its children only where they have no hook, such as pruning's."""
+    if not (is_plain(layer.act_fn, _SILU) and cpu_kernels.apply_to(hidden)):
         return type(layer).forward(layer, hidden)
     gate, up = layer.gate_proj(hidden).flatten(0, -2), layer.up_proj(hidden).flatten(0, -2)
-    return cpu_layers.GatedProduct.apply(gate, up, down.weight).unflatten(0, hidden.shape[:-1])
+    down = layer.down_proj
+    if _is_linear(down) and down.bias is None:
+        return cpu_layers.GatedProduct.apply(gate, up, down.weight).unflatten(0, hidden.shape[:-1])
+    return down(cpu_layers.GatedProduct.apply(gate, up, None).unflatten(0, hidden.shape[:-1]))
 
 
 def _lora(layer: Any, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

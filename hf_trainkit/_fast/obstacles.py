@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import PreTrainedModel, Trainer
 from transformers.loss import loss_utils
 
-from hf_trainkit._fast.parts import Parts, has_hooks, modules_of
+from hf_trainkit._fast.parts import CHECKPOINTERS, Parts, has_hooks, modules_of
 from hf_trainkit._fast.positions import Objective
 from hf_trainkit._trainer.events import Phase
 from hf_trainkit._trainer.hooks import Hooks, is_stock
@@ -25,6 +25,8 @@ _UNDERSTOOD = {
     *("decoder_input_ids", "decoder_attention_mask", "output_router_logits"),
     *("num_items_in_batch", "return_dict", "use_cache", "fused_lm_head", "margin"),
 }
+# A batch that its collator has flattened has these in place of a mask. Only its logits are left to skip.
+_FLATTENED = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 # Their modules take statistics over all of a batch, padding included.
 _QUANTISERS = "torch.ao."
 
@@ -49,6 +51,8 @@ def run_obstacle(trainer: Trainer, wrapped: nn.Module) -> str | None:
             return f"{type(part).__name__} takes statistics over the padding too"
         if vars(part).get("gradient_checkpointing") and "_gradient_checkpointing_func" not in vars(part):
             return "the model does its gradient checkpointing by itself"
+        if any("context_fn" in getattr(vars(part).get(name), "keywords", ()) for name in CHECKPOINTERS):
+            return "selective checkpointing keeps results that its kernels overwrite. Leave context_fn out"
     return None
 
 
@@ -73,17 +77,17 @@ def code_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
     if unknown_global_hook():
         return "a hook on every module would see other tensors. Remove it"
     around = modules_around(wrapped, model)
-    for part in (*around, *modules):
-        if has_hooks(part) and not all(map(_is_harmless, hooks_of(part))):
-            return f"a hook on {type(part).__name__} would see other tensors. Remove it"
-        if "forward" in vars(part) and not _has_known_forward(part, part is model or part in around):
-            return f"the forward of {type(part).__name__} was replaced, as by Liger. Leave that patch out"
     for kind in {*map(type, around), *map(type, modules)}:
         if not _is_known_class(kind, kind.forward):
             return (
                 f"{kind.__name__} has code of its own, or a patch such as Liger's, which may read the "
                 "padding. It serves the classes of transformers and PEFT as they come"
             )
+    for part in (*around, *modules):
+        if has_hooks(part) and not all(map(_is_harmless, hooks_of(part))):
+            return f"a hook on {type(part).__name__} would see other tensors. Remove it"
+        if "forward" in vars(part) and not _has_known_forward(part, part is model or part in around):
+            return f"the forward of {type(part).__name__} was replaced, as by Liger. Leave that patch out"
     # Asking a model that has no loss function for one makes transformers warn.
     has_function = getattr(model, "loss_type", None) in loss_utils.LOSS_MAPPING or "_loss_function" in vars(
         model
@@ -132,7 +136,8 @@ def _is_harmless(hook: Any) -> bool:
 
 
 def batch_obstacle(inputs: Mapping[str, Any], objective: Objective) -> str | None:
-    if unknown := sorted(name for name, value in inputs.items() if _is_unknown(name, value)):
+    given = inputs.keys() - _FLATTENED if inputs.get("attention_mask") is None else inputs.keys()
+    if unknown := sorted(name for name in given if _is_unknown(name, inputs[name])):
         return f"batches hold {', '.join(unknown)}. It serves batches of tokens, masks and labels alone"
     ids = inputs.get("input_ids")
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():

@@ -16,7 +16,7 @@ Call = Callable[..., Any]
 # For each module, the attributes that stand in for its own during one forward pass.
 Swaps = dict[nn.Module, dict[str, Any]]
 
-_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
+CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
 _RANDOM_RATES = ("drop", "jitter", "noise")
 
 
@@ -55,7 +55,7 @@ class Parts:
 
     def checkpointed(self) -> Iterator[tuple[nn.Module, str]]:
         """Yield the modules that can checkpoint, each with the name of the function that does it."""
-        return ((part, name) for part in self.modules for name in _CHECKPOINTERS if vars(part).get(name))
+        return ((part, name) for part in self.modules for name in CHECKPOINTERS if vars(part).get(name))
 
     def is_checkpointed(self) -> bool:
         return any(vars(part).get("gradient_checkpointing", True) for part, _ in self.checkpointed())

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -50,8 +50,8 @@ class FastRun:
     @contextmanager
     def loss(self, trainer: Trainer, model: nn.Module, reader: str | None) -> Iterator[None]:
         """A pass must be planned outside the compiled graph, so a compiled wrapper is a seam too."""
-        is_compiled = "_orig_mod" in model._modules and model not in self._seams
-        seams = {model: "model"} if is_compiled and model_of(trainer) in model.modules() else {}
+        is_seam = "_orig_mod" in model._modules and model not in self._seams
+        seams = {model: "model"} if is_seam and model_of(trainer) in model.modules() else {}
         if model._compiled_call_impl is not None and self.is_training:
             self._step_aside("model.compile() hides the call of the model. Use torch_compile=True instead")
         elif model not in self._seams and not seams and getattr(model, "module", None) not in self._seams:
@@ -141,8 +141,10 @@ class FastRun:
         )
 
     def _run(self, trainer: Trainer, name: str, module: nn.Module, fast: Pass, inputs: dict[str, Any]) -> Any:
+        route = self.engines[name].route
         try:
-            return fast.run(module._call_impl)
+            with _any_sizes() if route and route.is_compiled else nullcontext():
+                return fast.run(module._call_impl)
         except Exception as error:
             # A second pass through FSDP or DDP on one rank alone would leave the ranks out of step.
             is_collective = trainer.is_fsdp_enabled or (
@@ -151,9 +153,8 @@ class FastRun:
             if is_collective or isinstance(error, torch.OutOfMemoryError):
                 raise
             failure = error.with_traceback(None)
-        output = module._call_impl(
-            **inputs
-        )  # If the batch is at fault, the model now says so in its own words.
+        # If the batch is at fault, the model now says so in its own words.
+        output = module._call_impl(**inputs)
         self._give_up(self.engines[name], f"its own route raised {failure!r}", failure)
         return output
 
@@ -175,6 +176,11 @@ class FastRun:
         ):
             message += f". It cannot skip more with {fast.padding.value}, because {layout.reason}"
         self.say(f"{message}.", level=logging.INFO)
+
+
+def _any_sizes() -> AbstractContextManager[Any]:
+    """The compiler would fix the size of any tensor that it reaches through a Linear, as it does ours."""
+    return torch._dynamo.config.patch(force_nn_module_property_static_shapes=False)
 
 
 class _StandIn(partial[Any]):

@@ -7,6 +7,7 @@ from accelerate.utils import send_to_device
 from datasets import Dataset
 from transformers import Trainer
 
+from hf_trainkit._fast.callback import only_the_loss
 from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.ranks import from_every_rank
 from hf_trainkit._trainer.sharding import is_sharded
@@ -27,7 +28,8 @@ def perplexity(trainer: Trainer, rows: Dataset) -> float:
         # A rank that has run out of rows still makes the forward pass that sharded weights need.
         batch = trainer.data_collator([rows[index] for index in mine or [0]])
         count = int((batch["labels"][:, 1:] != IGNORED).sum())
-        loss = float(model(**send_to_device(batch, args.device)).loss)
+        with only_the_loss(trainer, model):
+            loss = float(model(**send_to_device(batch, args.device)).loss)
         if mine and count:
             nats, tokens = nats + loss * count, tokens + count
     totals = from_every_rank((nats, tokens))

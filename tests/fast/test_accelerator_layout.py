@@ -82,15 +82,15 @@ def test_an_epoch_of_dialogues_meets_few_widths_and_none_at_which_cudnn_fails():
 
 @pytest.mark.parametrize("shortest", [120, 100, 72, 60, 20], ids="rows from {} of 128 tokens".format)
 @pytest.mark.parametrize(
-    "build",
+    ("build", "share_at_best"),
     [
-        partial(tiny, "bert", "rows"),
-        partial(tiny, "llama", "rows"),
-        partial(tiny, "llama", "rows", attn_implementation="eager"),
+        (partial(tiny, "bert", "rows"), 0.9),
+        (partial(tiny, "llama", "rows"), 0.9),
+        (partial(tiny, "llama", "rows", attn_implementation="eager"), 0.96),  # Its attention stays padded.
     ],
     ids=["bert", "llama", "the linear route"],
 )
-def test_it_never_holds_more_than_the_padded_path(tmp_path, build, shortest):
+def test_it_never_holds_more_than_the_padded_path(tmp_path, build, share_at_best, shortest):
     rng = random.Random(0)
     lengths = torch.linspace(shortest, 128, 8).int().tolist()
     rows = [{"input_ids": rng.choices(range(3, VOCABULARY), k=length), "labels": 1} for length in lengths]
@@ -107,7 +107,7 @@ def test_it_never_holds_more_than_the_padded_path(tmp_path, build, shortest):
             trainer.training_step(trainer.model, collate(rows))
         return sum(sizes.values())
 
-    assert held(True) <= held(False) * (0.9 if shortest == 20 else 1)
+    assert held(True) <= held(False) * (share_at_best if shortest == 20 else 1)
 
 
 def test_a_pad_id_past_the_embeddings_is_never_looked_up(tmp_path):

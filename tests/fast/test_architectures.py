@@ -144,7 +144,8 @@ def test_a_model_that_would_rebuild_itself_for_short_rows_is_not_tried(tmp_path,
 
 @pytest.mark.parametrize("shifted_by_collator", [False, True])
 @pytest.mark.parametrize(
-    "kind", ["t5", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ["mt5", "bart", "mbart", "pegasus"])]
+    "kind",
+    ["t5", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ["mt5", "bart", "mbart", "pegasus"])],
 )
 def test_an_encoder_decoder_skips_padding_and_logits(tmp_path, kind, shifted_by_collator):
     build = partial(tiny, kind, "seq2seq")

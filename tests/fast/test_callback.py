@@ -303,7 +303,9 @@ def test_a_compiled_model_with_checkpointing_skips_only_logits(tmp_path):
     options = {"torch_compile_backend": "eager", "gradient_checkpointing": True}
     trainer = trainer_for(tmp_path, llama(), fast=True, **options)
     torch.testing.assert_close(outcome(trainer), plain, atol=2e-5, rtol=2e-4)
-    assert route_of(trainer) == ("WHOLE", "SUPERVISED")
+    in_blocks, in_head = skipped(trainer)
+    assert in_blocks == 0
+    assert in_head > 0.5
 
 
 @pytest.mark.slow

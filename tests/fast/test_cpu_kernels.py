@@ -6,8 +6,10 @@ import pytest
 import torch
 import transformers
 from torch.nn import functional
+from torch.utils import checkpoint
+from transformers.models.llama import modeling_llama
 
-from hf_trainkit._fast import cpu_kernels, kernels, packing
+from hf_trainkit._fast import cpu_attention, cpu_kernels, kernels, llama_attention, packing
 from tests.support.architectures import (
     assert_same_training,
     collate,
@@ -15,6 +17,7 @@ from tests.support.architectures import (
     tiny,
     trainer_for,
     uneven_rows,
+    with_lora,
 )
 
 DROPOUTS = ["resid_pdrop", "embd_pdrop", "attn_pdrop"]
@@ -40,11 +43,11 @@ def test_each_dropout_acts_in_training_alone(tmp_path, kind):
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
 def test_dropout_keeps_its_rate_and_its_mean_at_every_place_of_a_random_word(rate):
     torch.manual_seed(0)
-    kept = cpu_kernels.dropout(torch.ones(400_001, 4), rate)
+    kept = cpu_kernels.dropout_mask(torch.Size([400_001, 4]), rate)
     assert (kept == 0).float().mean(0).tolist() == pytest.approx([rate] * 4, abs=0.003)
     assert kept.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
     torch.testing.assert_close(kept.T.corrcoef(), torch.eye(4), atol=0.01, rtol=0)
-    assert not cpu_kernels.dropout(torch.ones(9), 1.0).any()
+    assert not cpu_kernels.dropout_mask(torch.Size([9]), 1.0).any()
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -52,7 +55,7 @@ def test_dropout_keeps_its_rate_and_its_mean_at_every_place_of_a_random_word(rat
 def test_the_kernels_for_dropout_are_exact_at_a_rate_that_drops_nothing(
     tmp_path, monkeypatch, side, least_work
 ):
-    monkeypatch.setattr(cpu_kernels, "_QUERIES_PER_SLICE", 7)
+    monkeypatch.setattr(cpu_attention, "_QUERIES_PER_SLICE", 7)
     monkeypatch.setattr(packing, "_LEAST_WORK_PER_CALL", least_work)
     build = partial(tiny, "gpt2", **dict.fromkeys(DROPOUTS, 1e-12))
     assert route_of(assert_same_training(tmp_path, build, side=side))[0] == "FLAT"
@@ -65,7 +68,57 @@ def test_attention_with_dropout_treats_a_mask_as_torch_does(is_bias):
     mask[0, 0, 2] = False
     mask = torch.randn(mask.shape).where(mask, -torch.inf) if is_bias else mask
     expected = functional.scaled_dot_product_attention(*parts, mask, scale=0.3)
-    torch.testing.assert_close(cpu_kernels.attention_with_dropout(*parts, mask, 1e-12, False, 0.3), expected)
+    torch.testing.assert_close(cpu_attention.under_a_mask(*parts, mask, 1e-12, 0.3), expected)
+
+
+def test_causal_attention_has_the_first_and_second_derivatives_of_what_it_drops(monkeypatch):
+    def attend(*parts):
+        torch.manual_seed(0)
+        return cpu_attention.CausalRows.apply(*parts, [5, 1, 3], 0.25, 0.7)
+
+    monkeypatch.setattr(cpu_attention, "_QUERIES_PER_SLICE", 2)
+    monkeypatch.setattr(
+        cpu_attention, "dropout_mask", lambda shape, rate: (torch.rand(shape) > rate).double() / (1 - rate)
+    )
+    parts = [torch.randn(9, 2, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert torch.autograd.gradcheck(attend, parts, fast_mode=True)
+    assert torch.autograd.gradgradcheck(attend, parts, fast_mode=True)
+    first, again = (
+        torch.autograd.grad(attend(*parts).sum(), parts, create_graph=keeps) for keeps in (False, True)
+    )
+    torch.testing.assert_close(first, again)
+
+
+@pytest.mark.parametrize("family", kernels.LLAMAS)
+def test_each_listed_family_gets_the_attention_and_lora_kernels_and_stays_exact(
+    tmp_path, monkeypatch, family
+):
+    def build():
+        changes = {"no_rope_layers": [1, 0]} if family == "SmolLM3" else {}
+        return with_lora(tiny(family.lower(), **changes), None, target_modules="all-linear", lora_alpha=3)
+
+    calls, attend = [], llama_attention.attend
+    monkeypatch.setattr(llama_attention, "attend", lambda *parts: calls.append(1) or attend(*parts))
+    assert route_of(assert_same_training(tmp_path, build))[0] == "FLAT"
+    assert calls
+
+
+def test_a_patched_rotation_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda query, key, *_: (query, 2 * key))
+    assert route_of(assert_same_training(tmp_path, partial(tiny, "llama")))[0] == "FLAT"
+
+
+def test_selective_checkpointing_stays_padded(tmp_path, caplog):
+    contexts = partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    options = {"use_reentrant": False, "context_fn": contexts}
+
+    def build():
+        model = with_lora(tiny("llama"), None)
+        model.gradient_checkpointing_enable(options)
+        return model
+
+    assert route_of(assert_same_training(tmp_path, build)) is None
+    assert "Leave context_fn out" in caplog.text
 
 
 def test_checkpointing_recomputes_the_same_dropout(tmp_path):
@@ -81,9 +134,8 @@ def test_llamas_layers_keep_less(tmp_path):
     def kept_bytes(fast):
         trainer, sizes = trainer_for(tmp_path, tiny("qwen2", intermediate_size=96), fast=fast), {}
         trainer.train()
-        batch = collate(
-            [dict.fromkeys(("input_ids", "labels"), [*range(at, at + 60)]) for at in range(3, 11)]
-        )
+        rows = [[*range(at, at + 60)] for at in range(3, 11)]
+        batch = collate([{"input_ids": ids, "labels": ids} for ids in rows])
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -105,5 +157,5 @@ def test_each_listed_layer_computes_what_its_kernel_does(name):
     layer, hidden = kind(config if name.endswith("MLP") else 64), 30 * torch.randn(2, 5, 64)
     for weight in layer.parameters():
         torch.nn.init.normal_(weight)
-    found, expected = kernels._kernel_for(kind, True, False)(layer, hidden), layer(hidden)
+    found, expected = kernels._kernel_for(kind, config, True, False)(layer, hidden), layer(hidden)
     assert (found - expected).norm() < 1e-5 * expected.norm()

@@ -2,12 +2,16 @@
 
 import sys
 from functools import partial
+from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 from transformers import TrainerCallback
 
-from tests.support.architectures import assert_same_training, route_of, skipped, tiny, with_lora
+from tests.support.architectures import assert_same_training, route_of, skipped, tiny, trainer_for, with_lora
 from tests.support.fsdp_on_cpus import use_fsdp
+from tests.support.gpu import simulated_device
+from tests.support.trl_trainers import TRAINERS, assert_same_in_trl
 
 
 def hook_on_rank_0(model):
@@ -45,7 +49,25 @@ def compare(folder, parallelism):
     assert is_padded == (parallelism != "ddp" or dist.get_rank() == 0)
     if parallelism != "fsdp1":  # whose wrappers hide the blocks from this callback
         assert route_of(same(partial(tiny, "llama"), parts={"callbacks": [HooksLater()]}))[0] == "FLAT"
+    if parallelism == "ddp":
+        compare_in_trl(Path(folder) / f"rank{dist.get_rank()}")
+        agree_on_the_timing(folder)
     print(f"{parallelism} is as on the padded path")
+
+
+def compare_in_trl(folder):
+    for name in TRAINERS:
+        options = {"lora": name != "DPO", "gradient_checkpointing": True, "gradient_accumulation_steps": 2}
+        assert skipped(assert_same_in_trl(folder, name, "llama", max_steps=1, **options))[0] > 0.2
+
+
+def agree_on_the_timing(folder):
+    """Packing is a little faster on one rank and far slower on the other."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        turns = simulated_device(monkeypatch, seconds=(0.9, 1.5)[dist.get_rank()], memory=0.5)
+        trainer_for(folder, tiny("gpt2"), fast=True, width=60, max_steps=32).train()
+    assert any(turns[:28])
+    assert not any(turns[28:])
 
 
 if __name__ == "__main__":

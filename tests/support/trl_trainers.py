@@ -75,7 +75,7 @@ def trl_trainer(folder, name, kind, *, fast, lora=False, cls=None, parts=None, *
     return (cls or getattr(trl, f"{name}Trainer"))(model=model, args=args, **sets | parts)
 
 
-def assert_same_in_trl(folder, name, kind, tolerance=2e-5, **options):
+def assert_same_in_trl(folder, name, kind, tolerance=2e-5, *, but=None, **options):
     """Compare the weights and every logged number but the times. Return the Trainer that had the callback."""
 
     def outcome(fast):
@@ -85,7 +85,7 @@ def assert_same_in_trl(folder, name, kind, tolerance=2e-5, **options):
             (index, key): value
             for index, entry in enumerate(trainer.state.log_history)
             for key, value in entry.items()
-            if not key.endswith(("time", "per_second"))
+            if not key.endswith(("time", "per_second")) and (index, key) != but
         }
         return trainer, logs, trainer.model.state_dict()
 
