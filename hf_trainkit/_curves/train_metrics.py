@@ -49,7 +49,6 @@ class TrainMetricsCallback(Subscriber):
     early stopping and the best checkpoint stay as they would have been.
     """
 
-    _reads_batches_on_host = True
     _fits_eval_set = False  # Set to keep the sample no larger than the eval set.
 
     def __init__(self, num_examples: int = 512) -> None:

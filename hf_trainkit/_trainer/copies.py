@@ -71,7 +71,7 @@ class Copier:
         if kind in _GENERATORS:
             return self._note(value, copy.deepcopy(value))
         if kind is MethodType:
-            return MethodType(value.__func__, self._copy(value.__self__))
+            return MethodType(self._copy(value.__func__), self._copy(value.__self__))
         if kind is partial:
             return partial(self._copy(value.func), *self._copy(value.args), **self._copy(value.keywords))
         if kind in (dict, defaultdict, OrderedDict, Counter, list, deque, set):

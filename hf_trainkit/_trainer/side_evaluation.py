@@ -62,13 +62,19 @@ class SideEvaluation:
         for name in ("evaluation_loop", "prediction_step"):
             if not is_library_method(trainer, name):
                 raise CannotKeepApart(f"the Trainer has its own {name}, which may collect what it sees")
+        has_own_loss = not is_library_method(trainer, "compute_loss")
+        if (has_own_loss or trainer.compute_loss_func) and not is_library_method(trainer, "evaluate"):
+            raise CannotKeepApart("the Trainer has its own evaluate, which may report what its loss has seen")
         self._trainer, self._twin = trainer, object.__new__(Trainer)
         state = copy.copy(trainer.state)
         state.log_history = list(state.log_history)
         parts = (trainer.args, trainer.control, trainer.callback_handler)
         copier = Copier((trainer, self._twin), (trainer.state, state), *((p, copy.copy(p)) for p in parts))
         attributes = class_attributes(type(trainer)) | Hooks.of(trainer).plain_attributes()
-        has_own_loss = not is_library_method(trainer, "compute_loss")
+        if has_own_loss:
+            if not inspect.ismethod(method := method_of(trainer, "compute_loss")):
+                raise CannotKeepApart("compute_loss was replaced on the Trainer, and not in a subclass")
+            attributes["compute_loss"] = method  # so that its closure is copied
         # A function that computes metrics is called as it is, which the user is told.
         as_it_is = {"compute_metrics"} if inspect.isfunction(trainer.compute_metrics) else set()
         for name in attributes.keys() - _SHARED - as_it_is:
@@ -80,8 +86,6 @@ class SideEvaluation:
                     raise CannotKeepApart(
                         f"the loss may write to the Trainer's {name}, which cannot be copied: {error}"
                     ) from None
-        if "compute_loss" in attributes and not inspect.ismethod(attributes["compute_loss"]):
-            raise CannotKeepApart("compute_loss was replaced on the Trainer, and not in a subclass")
         self._modules = torch.nn.ModuleList([model_of(trainer), *copier.modules])
         if hook := unknown_hook(self._modules):
             raise CannotKeepApart(f"{hook} may remember what it sees")

@@ -219,6 +219,7 @@ def test_two_trainers_that_share_the_callbacks_keep_their_own_sample_and_folder(
 
 
 # Each of these counts the rows that it is shown, and reports the count as the score `rows`.
+SEEN = []
 
 
 def batch_totals(reset):
@@ -262,6 +263,25 @@ def library_metric(method):
     return on_the_trainer(method, SumMetric, SumMetric.update, lambda total: int(total.sum_value))
 
 
+def in_a_methods_closure():
+    seen = []
+    return on_the_trainer("compute_loss", list, lambda _, rows: seen.append(rows), lambda _: sum(seen))
+
+
+def in_a_global():
+    class Reporting(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            SEEN.append(len(inputs["labels"]))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+        def evaluate(self, *args, **kwargs):
+            self.log({"eval_rows": sum(SEEN)})
+            return super().evaluate(*args, **kwargs)
+
+    SEEN.clear()
+    return {"cls": Reporting}, {}
+
+
 def in_a_file():
     return on_the_trainer(
         "compute_loss", io.StringIO, lambda file, rows: file.write("x" * rows), io.StringIO.tell
@@ -287,6 +307,8 @@ def in_a_loss_function():
         (batch_totals_in_a_function, "logs only the loss"),
         (lambda: library_metric("compute_loss"), None),
         (lambda: library_metric("prediction_step"), "has its own prediction_step"),
+        (in_a_methods_closure, None),
+        (in_a_global, "has its own evaluate"),
         (in_a_file, "the Trainer's total, which cannot be copied"),
         (in_a_loss_function, None),
     ],
