@@ -8,7 +8,6 @@ from transformers import Trainer
 
 from hf_trainkit._data.looks import Look, Looker, take
 from hf_trainkit._errors import InputError
-from hf_trainkit._history.points import TRAIN_SAMPLE
 from hf_trainkit._length.collator import GuardedCollator
 from hf_trainkit._length.errors import SequenceLengthError
 from hf_trainkit._length.limit import length_limit
@@ -109,14 +108,12 @@ class SequenceLengthGuardCallback(Looker):
         split = self._evaluating = _apart_from_training(prefix)
         reviewer = self._guard(loader, split, model_of(trainer), trainer.processing_class, trainer)
         # During training, the eval sets were reviewed before the first step.
-        if not trainer.is_in_train and split != TRAIN_SAMPLE:
+        if not trainer.is_in_train:
             self._warn_of_unsafe_max_length(model_of(trainer))
             self._reporter.announce([reviewer.review_stored(loaders.dataset_of(loader), split)])
 
     def _on_evaluation_end(self, prefix: str) -> None:
-        # TrainMetricsCallback's sample holds training rows, which have been reported as such.
-        if prefix != TRAIN_SAMPLE:
-            self._reporter.close(_apart_from_training(prefix))
+        self._reporter.close(_apart_from_training(prefix))
 
     def _guard(
         self, loader: Any, split: str, model: nn.Module, processor: Any, trainer: Trainer | None

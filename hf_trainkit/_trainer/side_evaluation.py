@@ -5,7 +5,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -180,14 +179,3 @@ def _generation_options(trainer: Any, options: Mapping[str, Any]) -> dict[str, A
     given = {name: value for name, value in options.items() if name not in own and value is not None}
     length = None if "max_new_tokens" in given else trainer.args.generation_max_length
     return {"max_length": length, "num_beams": trainer.args.generation_num_beams} | given
-
-
-def own_attributes(trainer: Trainer) -> set[str]:
-    """Return the names of what a subclass or the user keeps on the Trainer, such as a step counter."""
-    return vars(trainer).keys() - _names_in_trainers_code() - set(dir(Trainer))
-
-
-@cache
-def _names_in_trainers_code() -> set[str]:
-    methods = (inspect.unwrap(member) for member in vars(Trainer).values() if inspect.isfunction(member))
-    return {name for method in methods for name in method.__code__.co_names}
