@@ -158,7 +158,7 @@ def test_state_in_the_data_is_left_alone(source, place, observers, tmp_path, cap
     trainer, is_same = weights_with_and_without(tmp_path, setup, observers, max_steps=3, eval_steps=2)
     assert is_same
     assert 2 in sampled_at(trainer)
-    assert not any("TrainMetricsCallback" in warning for warning in warnings_in(caplog))
+    assert warnings_in(caplog) == []
 
 
 @pytest.mark.slow
