@@ -87,7 +87,7 @@ def contend(contender, workload, *, cuda, steps, warm_up, callbacks=(), between=
         else:
             batches, in_an_epoch = typical_batches(trainer, steps, contender.grouped)
             share = in_an_epoch * workload.batch / len(workload.rows)
-            order = [row for step in range(-warm_up, steps) for row in batches[step % steps]]
+            order = [row for step in (*range(warm_up), *range(steps)) for row in batches[step % steps]]
             trainer._get_train_sampler = lambda *_: order
         trainer.train()
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -158,7 +158,9 @@ def typical_batches(trainer, steps, grouped):
     counts = torch.tensor([sizes(collate([rows[row] for row in batch])) for batch in epoch]).float()
     draws = torch.randint(len(epoch), (20_000, steps), generator=generator)
     best = (counts[draws].mean(1) / counts.mean(0) - 1).abs().amax(1).argmin()
-    return [epoch[index] for index in draws[best]], len(rows) / size
+    # The largest goes first, so that warming up grows the heap as a long run would have.
+    chosen = sorted(draws[best].tolist(), key=lambda index: -counts[index, :2].sum())
+    return [epoch[index] for index in chosen], len(rows) / size
 
 
 def sizes(batch):

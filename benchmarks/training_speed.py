@@ -82,11 +82,11 @@ def sentences(data):
 
 # How each is built, its timed steps, and its tables.
 WORKLOADS = {
-    "sft": (partial(in_trl, "SFT"), 4, [[OURS, RANDOM, GROUPED, FLATTENED, PACKED]]),
-    "dpo": (partial(in_trl, "DPO"), 3, [[OURS, RANDOM, GROUPED]]),
+    "sft": (partial(in_trl, "SFT"), 3, [[OURS, RANDOM, GROUPED, FLATTENED, PACKED]]),
+    "dpo": (partial(in_trl, "DPO"), 2, [[OURS, RANDOM, GROUPED]]),
     "grpo": (partial(in_trl, "GRPO"), 4, [[OURS, RANDOM]]),
-    "t5": (t5, 4, [[OURS, RANDOM, GROUPED]]),
-    "smollm2": (partial(whole_dialogues, SMOLLM2, 4), 4, [[OURS, RANDOM, GROUPED, PACKED]]),
+    "t5": (t5, 3, [[OURS, RANDOM, GROUPED]]),
+    "smollm2": (partial(whole_dialogues, SMOLLM2, 4), 3, [[OURS, RANDOM, GROUPED, PACKED]]),
     "distilgpt2": (
         partial(whole_dialogues, "distilbert/distilgpt2", 8),
         3,
@@ -102,10 +102,11 @@ def contend(contender, options):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
-    # The optimizer makes its state in the first step, so the heap settles in the second.
     workload, peaks = build(options.data), []
+    # A whole model's optimizer makes its state in the first step, so the heap settles in the second.
+    counts = {"steps": steps, "warm_up": 1 if workload.lora else 2}
     result = contest.contend(
-        contender, workload, cuda=False, steps=steps, warm_up=2, between=lambda: peaks.append(matmul_peak())
+        contender, workload, cuda=False, between=lambda: peaks.append(matmul_peak()), **counts
     )
     return result, statistics.mean(peaks)
 

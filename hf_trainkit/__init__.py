@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from hf_trainkit._report.page import write_report
     from hf_trainkit._report.plot import plot_curves
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "ChatFormatError",

@@ -101,20 +101,20 @@ def attend(
     if groups > 1 and not is_flash and (rate or not (query.is_cpu and cpu_kernels.SHARES_KEYS)):
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     in_grid = partial(_attend_to_grid, rate=rate, scale=scale, is_causal=mask.is_causal)
-    if packing.runs is None:
+    if packing.placements is None:
         if mask.is_causal and packing.keys is None and rate and cpu_kernels.apply_to(query):
             lengths = [grid.keys.shape[1] for grid in packing.grids for _ in grid.rows]
             return cpu_attention.CausalRows.apply(query, key, value, lengths, rate, scale)
         queries = query.split([grid.queries.numel() for grid in packing.grids])
         keys, values = (part.split([grid.keys.numel() for grid in packing.grids]) for part in (key, value))
         return torch.cat([*map(in_grid, packing.grids, mask.masks(), queries, keys, values)])
-    (grid,), (query_run, key_run) = packing.grids, packing.runs
+    (grid,), (of_queries, of_keys) = packing.grids, packing.placements
     if is_flash:
-        rows = query_run.starts, key_run.starts, grid.queries.shape[1], grid.keys.shape[1]
+        rows = of_queries.starts, of_keys.starts, grid.queries.shape[1], grid.keys.shape[1]
         return flash_attention(query, key, value, *rows, rate, mask.is_causal, scale)
-    query = spread(query, query_run.slots, grid.queries.numel())
-    key, value = (spread(part, key_run.slots, grid.keys.numel()) for part in (key, value))
-    return in_grid(grid, mask.masks()[0], query, key, value).index_select(0, query_run.slots)
+    query = spread(query, of_queries.slots, grid.queries.numel())
+    key, value = (spread(part, of_keys.slots, grid.keys.numel()) for part in (key, value))
+    return in_grid(grid, mask.masks()[0], query, key, value).index_select(0, of_queries.slots)
 
 
 def _attend_to_grid(

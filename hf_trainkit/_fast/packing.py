@@ -22,7 +22,7 @@ class Grid(NamedTuple):
     is_key: torch.Tensor | None = None  # (rows, width), or None if the rows are equally long
 
 
-class Run(NamedTuple):
+class Placement(NamedTuple):
     """How the queries or the keys, which lie row after row, fill one grid."""
 
     slots: torch.Tensor  # each token's place in the flattened grid
@@ -30,13 +30,13 @@ class Run(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """Either each grid is a stretch of the flat run, or `runs` place the queries and keys in the only one."""
+    """Either each grid is a stretch of the flat run, or `placements` fill the only one."""
 
     # Only its shape counts. A compiler would take plain numbers for constants, and compile for each width.
     batch: torch.Tensor
     places: torch.Tensor  # each flat token's place in the flattened batch
     grids: tuple[Grid, ...] = ()
-    runs: tuple[Run, Run] | None = None
+    placements: tuple[Placement, Placement] | None = None
     # Where rows share tokens: the flat token of each key, and of each needed position with its place.
     keys: torch.Tensor | None = None
     copies: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -101,16 +101,16 @@ def plan_attention(
     distinct = sizes[sizes > 0].unique()
     work = len(needed) * int(needed.sum(1).max()) ** 2 * hidden_size
     if not few_shapes and (len(distinct) == 1 or work >= _LEAST_WORK_PER_CALL * len(distinct)):
-        grids, runs = tuple(_equal_rows(is_query, is_key, sizes == distinct[:, None])), None
+        grids, placements = tuple(_equal_rows(is_query, is_key, sizes == distinct[:, None])), None
         rows = torch.cat([grid.rows for grid in grids])
     else:
-        (queries, _, query_run), (keys, flags, key_run) = (
+        (queries, _, of_queries), (keys, flags, of_keys) = (
             _left_aligned(flags, few_shapes, device) for flags in (is_query, is_key)
         )
-        grids, runs = (Grid(to_device(rows, device), queries, keys, flags),), (query_run, key_run)
+        grids, placements = (Grid(to_device(rows, device), queries, keys, flags),), (of_queries, of_keys)
     index = torch.arange(needed.numel()).view_as(needed)
     places = index[rows][is_query[rows]]
-    packing = Packing(torch.empty_like(needed, device=device), to_device(places, device), grids, runs)
+    packing = Packing(torch.empty_like(needed, device=device), to_device(places, device), grids, placements)
     if owners is None:
         return packing
     tokens = spread(torch.arange(len(places)), places, needed.numel()).view_as(needed).gather(0, owners)
@@ -129,7 +129,7 @@ def _equal_rows(is_query: torch.Tensor, is_key: torch.Tensor, groups: torch.Tens
 
 def _left_aligned(
     flags: torch.Tensor, few_shapes: bool, device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor, Run]:
+) -> tuple[torch.Tensor, torch.Tensor, Placement]:
     """Return each row's flagged columns, which slots hold one, and how the flat tokens get there."""
     lengths = flags.sum(1, keepdim=True)
     width = attention_width(int(lengths.max())) if few_shapes else int(lengths.max())
@@ -139,5 +139,5 @@ def _left_aligned(
         (~flags).argsort(dim=1, stable=True).gather(1, torch.arange(width).minimum(lengths - 1).clamp(0))
     )
     starts = functional.pad(lengths[:, 0].cumsum(0), (1, 0)).int()
-    run = Run(to_device(is_token.flatten().nonzero()[:, 0], device), to_device(starts, device))
-    return to_device(columns, device), to_device(is_token, device), run
+    placement = Placement(to_device(is_token.flatten().nonzero()[:, 0], device), to_device(starts, device))
+    return to_device(columns, device), to_device(is_token, device), placement
