@@ -70,6 +70,6 @@ def test_names_signatures_flags_codes_and_tags_are_as_released(tmp_path):
 
 
 def test_the_command_reference_names_every_flag():
-    reference = (Path(__file__).parents[1] / "docs" / "commands.md").read_text(encoding="utf-8")
+    reference = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
     missing = {f for command in COMMANDS for f in flags(command) if f.startswith("--") and f not in reference}
     assert not missing
