@@ -16,7 +16,7 @@ from hf_trainkit._health.check import Tally
 from hf_trainkit._health.finding import NON_FINITE, Examination, Finding
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.monitor import Monitor
-from hf_trainkit._health.run_findings import RunFindings, as_examination
+from hf_trainkit._health.run_findings import RunFindings
 from hf_trainkit._health.setup.overlap import OVERLAP, Overlap, overlap_looks
 from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._sinks.text import tensorboard_for_text
@@ -32,7 +32,7 @@ _SCAN_EVERY = 50  # steps, so that NaN is found long before a log that comes eve
 
 
 @dataclass
-class _Watch:
+class _WatchedRun:
     run: LiveRun
     findings: RunFindings
     monitor: Monitor
@@ -84,7 +84,7 @@ class TrainingHealthCallback(Looker):
                 f"stall_seconds must be above 0, but got {stall_seconds!r}. Or use ignore='stall'."
             )
         self._stall_seconds = stall_seconds
-        self._watch: _Watch | None = None
+        self._watch: _WatchedRun | None = None
         self._tally = Tally()
         self.findings: list[Finding] = []
         self.stopped_by: Finding | None = None
@@ -92,7 +92,7 @@ class TrainingHealthCallback(Looker):
     @property
     def examination(self) -> Examination:
         """Return the findings so far, with the checks that have run and those that have not."""
-        return as_examination(self.findings, self._tally)
+        return Examination(list(self.findings), tuple(self._tally.checked), dict(self._tally.skipped))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_watch": None}
@@ -100,7 +100,7 @@ class TrainingHealthCallback(Looker):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._close()  # auto_find_batch_size begins again without an end
+        self._close()  # auto_find_batch_size starts training again without calling on_train_end.
         self.findings, self.stopped_by, self._tally = [], None, Tally()
         trainer = self._find_trainer()
         if trainer is None:
@@ -110,17 +110,16 @@ class TrainingHealthCallback(Looker):
         run = LiveRun(trainer, self._tally)
         findings = RunFindings(run, self._ignore, self._stop_on | {NON_FINITE})
         self.findings = findings.findings
-        watchdog = (
-            stall.Watchdog(run, self._stall_seconds, findings.tell_now) if findings.is_open("stall") else None
-        )
-        if watchdog:
+        watchdog = None
+        if findings.is_open("stall"):
+            watchdog = stall.Watchdog(run, self._stall_seconds, findings.tell_now)
             run.tally.ran("stall")
         for code in filter(findings.is_open, GUARD_CODES):
             if has_notices(trainer):
                 run.tally.ran(code)
             else:
                 run.tally.skip(code, "the Trainer has no length guard", applies=False)
-        self._watch = watch = _Watch(run, findings, Monitor(run, findings), watchdog)
+        self._watch = watch = _WatchedRun(run, findings, Monitor(run, findings), watchdog)
         watch.monitor.begin()
         self._settle(watch, control)
 
@@ -135,7 +134,7 @@ class TrainingHealthCallback(Looker):
     ) -> None:
         if not (watch := self._watch):
             return
-        # Not sooner, since these looks may share the guard's worker, which must start when the guard does.
+        # Not in on_train_begin: these looks share one forked worker with the guard's, and it begins there.
         if not watch.has_looked:
             watch.has_looked = True
             if self._compares_splits(state):
@@ -168,10 +167,8 @@ class TrainingHealthCallback(Looker):
         step, watch.in_step = state.global_step, False
         watch.monitor.see_step()
         # Sampling from NaN weights is a crash, and on a GPU the end of the process.
-        due = (
-            step % _SCAN_EVERY == 0 or step >= state.max_steps or generates_while_training(watch.run.trainer)
-        )
-        self._check(watch, control, due=due)
+        samples = generates_while_training(watch.run.trainer)
+        self._check(watch, control, due=samples or step % _SCAN_EVERY == 0 or step >= state.max_steps)
         if watch.run.probing and watch.checked_at != step:
             self._settle(watch, control)
         watch.beat(stall.PAUSE if control.should_evaluate or control.should_save else stall.FETCH)
@@ -256,12 +253,12 @@ class TrainingHealthCallback(Looker):
                 watch.monitor.scan_weights()
             watch.findings.tell_pending()
 
-    def _current(self, state: TrainerState) -> _Watch | None:
+    def _current(self, state: TrainerState) -> _WatchedRun | None:
         """Return the watch, unless it is left over from another Trainer's failed run."""
         watch = self._watch
         return watch if watch and watch.run.state is state and watch.run.trainer else None
 
-    def _check(self, watch: _Watch, control: TrainerControl, *, due: bool = False) -> None:
+    def _check(self, watch: _WatchedRun, control: TrainerControl, *, due: bool = False) -> None:
         """Look at the weights before they are saved or scored, and refuse both if they are broken.
 
         Both involve every rank, so the ranks agree on whether they are coming. An evaluation counts because
@@ -272,7 +269,7 @@ class TrainingHealthCallback(Looker):
             watch.checked_at = watch.run.state.global_step
             self._settle(watch, control)
 
-    def _settle(self, watch: _Watch, control: TrainerControl) -> None:
+    def _settle(self, watch: _WatchedRun, control: TrainerControl) -> None:
         """Every rank must get here together."""
         run = watch.run
         news = watch.findings.settle()

@@ -64,11 +64,11 @@ class Tally:
                 self.skipped[code] = reason
                 (self.gaps.add if applies else self.gaps.discard)(code)
 
-    def give_up(self, code: str, reason: str, *, applies: bool = True) -> None:
+    def give_up(self, code: str, reason: str) -> None:
         """Skip a code that was counted as looked for."""
         if code in self.checked:
             self.checked.remove(code)
-        self.skip(code, reason, applies=applies)
+        self.skip(code, reason)
 
     def apply(self, check: HealthCheck[Evidence], evidence: Evidence, step: int) -> Finding | None:
         try:
@@ -79,6 +79,5 @@ class Tally:
         self.ran(check.code)
         if problem is None:
             return None
-        return Finding(
-            check.code, step if problem.step is None else problem.step, problem.evidence, problem.fix
-        )
+        shown_at = step if problem.step is None else problem.step
+        return Finding(check.code, shown_at, problem.evidence, problem.fix)

@@ -62,7 +62,7 @@ def _examine(run: Run | None, record: Examination | None, trainer: Any = None) -
 
     if run and run.history:
         course = Course(run.meaning, run.last_step, run.max_steps, run.output_dir)
-        # The first records named no checks. Their callback had probes for these.
+        # The records of release 0.1 list no checks. Its callback had probes for these three.
         watched = known.checked or (
             ("zero-learning-rate", "weights-not-updating", "label-leak") if record else ()
         )
@@ -70,7 +70,7 @@ def _examine(run: Run | None, record: Examination | None, trainer: Any = None) -
             if rule.code in ignored or (rule.live_knows_better and rule.code in watched):
                 continue
             finding = tally.apply(rule, course, run.last_step)
-            # The record comes first, but only the whole history says how a spike or a rise went on.
+            # A recorded finding stands, except that only the whole history says how a spike or a rise ended.
             if finding and rule.code in found and rule.code in ("loss-spike", "overfitting"):
                 found[rule.code] = finding
             elif finding:

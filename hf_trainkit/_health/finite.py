@@ -90,7 +90,7 @@ class FiniteLoss:
 
     def see_batch(self, batch: Batch) -> Finding | None:
         step, self._doubtful_log = self._run.step, False
-        loss = batch.loss.detach().float().mean().item()
+        loss = batch.loss_value()
         if math.isfinite(loss):
             self._broken_since, self._finite_at, self._has_labels = None, step, False
             return None
@@ -112,13 +112,13 @@ class FiniteLoss:
 
     def see_training_log(self, logs: Mapping[str, Any]) -> Finding | None:
         """The finding must not stop the run: without its filter, Trainer logs NaN for good after one."""
-        self._doubtful_log = is_doubtful(logs)
+        self._doubtful_log = may_hide_nan(logs)
         loss = as_number(logs["loss"])
         if loss is None or math.isfinite(loss) or self._run.scales_loss:
             return None
         return Finding(NON_FINITE, self._run.step, f"The logged training loss is {loss}.", NON_FINITE_FIX)
 
 
-def is_doubtful(logs: Mapping[str, Any]) -> bool:
+def may_hide_nan(logs: Mapping[str, Any]) -> bool:
     loss, norm = as_number(logs.get("loss")), as_number(logs.get("grad_norm"))
     return loss == 0 or not math.isfinite((loss or 0) + (norm or 0))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from hf_trainkit._health.catalog import PROBE_MODULES, RULES, SETUP_CHECKS
 from hf_trainkit._health.check import HealthCheck, Skip, When
 from hf_trainkit._health.finding import NON_FINITE, Finding
-from hf_trainkit._health.finite import FiniteLoss, FiniteWeights, is_doubtful
+from hf_trainkit._health.finite import FiniteLoss, FiniteWeights, may_hide_nan
 from hf_trainkit._health.live.first_batches import FirstBatches
 from hf_trainkit._health.live.probe import Probe, load_probe
 from hf_trainkit._health.live.progress import FIRST_STEP, Progress
@@ -114,11 +114,9 @@ class Monitor:
             self._apply(self._rules(When.MILESTONE), self._course(measured=run.age >= FIRST_STEP))
 
     def scan_weights(self) -> None:
-        if (
-            self._protects
-            and not self.weights_broken
-            and (finding := self._try(NON_FINITE, self._weights.scan))
-        ):
+        if not self._protects or self.weights_broken:
+            return
+        if finding := self._try(NON_FINITE, self._weights.scan):
             self._findings.note(finding)
             self.weights_broken = True
 
@@ -130,7 +128,7 @@ class Monitor:
         self._evaluated |= {point.split for point in history.add(logs, self._run.state.global_step)}
         if "loss" not in logs:
             return
-        if is_doubtful(logs):
+        if may_hide_nan(logs):
             self.scan_weights()
         self._findings.note(self._loss.see_training_log(logs), may_stop=False)
         if self._findings.is_open("loss-spike") and spike.could_be_spiking(history.get("loss")):
@@ -186,8 +184,8 @@ class Monitor:
         def course() -> Course:
             run, progress = self._run, self._progress
             meaning = Meaning(run.history, live_facts(run.trainer))
-            plain = Course(meaning, run.state.global_step, run.state.max_steps, self._findings.file.parent)
-            plain = replace(plain, zero_rate_steps=progress.zero_rate_steps)
+            step, steps, folder = run.state.global_step, run.state.max_steps, self._findings.file.parent
+            plain = Course(meaning, step, steps, folder, zero_rate_steps=progress.zero_rate_steps)
             if not measured:
                 return plain
             return replace(

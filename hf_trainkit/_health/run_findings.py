@@ -7,8 +7,7 @@ from pathlib import Path
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._health.catalog import CODES, is_symptom
-from hf_trainkit._health.check import Tally
-from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Examination, Finding
+from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Finding
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.record import OWNER, RECORD_FILE, as_record, recorded, write_record
 from hf_trainkit._health.stall import WAITING
@@ -19,10 +18,6 @@ from hf_trainkit._trainer.run import run_folder
 from hf_trainkit._trainer.stored import stored_state
 
 logger = get_logger(__name__)
-
-
-def as_examination(findings: list[Finding], tally: Tally) -> Examination:
-    return Examination(list(findings), tuple(tally.checked), dict(tally.skipped))
 
 
 class RunFindings:
@@ -109,13 +104,12 @@ class RunFindings:
         noted = from_every_rank(pending)
         stopping = {finding.code for findings in noted for finding, stops in findings if stops}
         news: dict[str, Finding] = {}
-        # Of each code, one that stops the run comes first, and a rank that only waited comes last.
         entries = [
             (rank, finding, stops) for rank, findings in enumerate(noted) for finding, stops in findings
         ]
-        for rank, finding, _ in sorted(
-            entries, key=lambda entry: (not entry[2], WAITING in entry[1].evidence)
-        ):
+        # Of each code, one that stops the run comes first, and a rank that only waited comes last.
+        entries.sort(key=lambda entry: (not entry[2], WAITING in entry[1].evidence))
+        for rank, finding, _ in entries:
             if rank and finding.code != "stall":
                 finding = replace(finding, evidence=f"On rank {rank}: {finding.evidence}")
             news.setdefault(finding.code, finding)
@@ -130,7 +124,7 @@ class RunFindings:
         self._run.tally.ran(finding.code)
         if stops and self.stopped_by is None:
             self.stopped_by = finding
-        is_told = finding.code in ("stall", *self._told)  # a stall by its own rank
+        is_told = finding.code in ("stall", *self._told)  # The rank that stalled has printed that already.
         if self._run.state.is_world_process_zero and not is_told:
             logger.warning("%s", finding)
 
@@ -156,8 +150,7 @@ class RunFindings:
         if not self.findings:
             return f"Health: no findings. {coverage}"
         listed = ", ".join(f"{finding.code} (step {finding.step:,})" for finding in self.findings)
-        lines = [f"Health: {counted(len(self.findings), 'finding')}: {listed}."]
-        lines.append(coverage)
+        lines = [f"Health: {counted(len(self.findings), 'finding')}: {listed}.", coverage]
         lines += [finding.evidence for finding in self.findings if finding.code == "loss-spike"]
         if self.stopped_by:
             steps = f"{self._run.state.global_step:,} of {self._run.state.max_steps:,}"

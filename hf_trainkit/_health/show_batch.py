@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
 from numbers import Integral
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from transformers import Trainer
@@ -14,26 +15,27 @@ from hf_trainkit._data.batches import is_stock_data, side_batches, why_no_batche
 from hf_trainkit._data.forked import Failure
 from hf_trainkit._data.looks import Look, take
 from hf_trainkit._errors import InputError
-from hf_trainkit._health.setup.evidence import UNSUPERVISED, Row, Task, real_part
+from hf_trainkit._health.setup.evidence import Row, Task, real_part
 from hf_trainkit._health.setup.gather import task_of, tokens_of
 from hf_trainkit._health.setup.rows import rows_of
 from hf_trainkit._text import counted, printable
+from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.loaders import tokenizer_of
-from hf_trainkit._trainer.model import inner_model
+from hf_trainkit._trainer.model import config_value, inner_model
 from hf_trainkit._trainer.warn_once import WarnOnce
 
-_EDGE_TOKENS = 60  # of a long stretch, this many are shown at each end
+_EDGE_TOKENS = 60  # of a long passage, this many are shown at each end
 _SUPERVISED_STYLE = "background: rgba(46, 160, 67, 0.3); border-radius: 3px"
 _PADDING_STYLE = "opacity: 0.55; font-style: italic"
 
 
-class _Stretch(NamedTuple):
+class _Passage(NamedTuple):
     text: str
     is_supervised: bool = False
     is_padding: bool = False
 
 
-_Line = tuple[str, list[_Stretch]]
+_Line = tuple[str, list[_Passage]]
 
 
 def show_batch(trainer: Trainer, *, rows: int = 3) -> None:
@@ -89,7 +91,7 @@ def _with_labels(batch: Mapping[str, Any]) -> Mapping[str, Any]:
     """Preference training marks the supervised tokens with a mask."""
     if "labels" in batch or not {"completion_mask", "input_ids"} <= batch.keys():
         return batch
-    return {**batch, "labels": batch["input_ids"].masked_fill(batch["completion_mask"] == 0, UNSUPERVISED)}
+    return {**batch, "labels": batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORED)}
 
 
 def _shapes(batch: Mapping[str, Any]) -> str:
@@ -101,54 +103,48 @@ class _Describer:
     def __init__(self, trainer: Trainer) -> None:
         model, self._tokenizer = inner_model(trainer), tokenizer_of(trainer)
         self._task, self._pad = task_of(model), tokens_of(model, self._tokenizer).pad
-        self._class_names = getattr(getattr(model, "config", None), "id2label", None) or {}
+        self._class_names = config_value(model, "id2label") or {}
 
     def lines(self, row: Row) -> Iterator[_Line]:
         is_aligned = self._task is not Task.SEQ2SEQ and len(row.labels or ()) == len(row.ids)
-        labels = row.labels if row.labels and is_aligned else [UNSUPERVISED] * len(row.ids)
+        labels = row.labels if row.labels and is_aligned else [IGNORED] * len(row.ids)
         if row.span:
             labels = [
-                token if row.span[0] <= at <= row.span[1] else UNSUPERVISED
-                for at, token in enumerate(row.ids)
+                token if row.span[0] <= at <= row.span[1] else IGNORED for at, token in enumerate(row.ids)
             ]
         if row.ids:
-            yield "input", self._stretches(row, labels)
+            yield "input", self._passages(row, labels)
         supervised = row.supervised()
         if is_aligned and self._task is Task.TOKENS:
-            yield (
-                "labels",
-                [_Stretch(_shortened(supervised, lambda some: " ".join(map(self._class, some))), True)],
-            )
+            tags = _shortened(supervised, lambda some: " ".join(map(self._class, some)))
+            yield "labels", [_Passage(tags, True)]
         elif row.labels and not is_aligned and self._task is not Task.ROWS:
-            yield "labels", self._stretches(Row(supervised), supervised)
+            yield "labels", self._passages(Row(supervised), supervised)
         elif row.labels and not is_aligned:
-            yield "labels", [_Stretch(_shortened(row.labels, str), True)]
-        elif any(label not in (UNSUPERVISED, token) for token, label in zip(row.ids, labels, strict=True)):
-            yield "labels", [_Stretch(_shortened(supervised, self._decoded), True)]
+            yield "labels", [_Passage(_shortened(row.labels, str), True)]
+        elif any(label not in (IGNORED, token) for token, label in zip(row.ids, labels, strict=True)):
+            yield "labels", [_Passage(_shortened(supervised, self._decoded), True)]
         if row.labels and not supervised:
-            yield "note", [_Stretch("No token of this row is supervised.")]
+            yield "note", [_Passage("No token of this row is supervised.")]
         if row.target is not None:
-            yield "label", [_Stretch(self._class(row.target), True)]
+            yield "label", [_Passage(self._class(row.target), True)]
 
-    def _stretches(self, row: Row, labels: list[int]) -> list[_Stretch]:
+    def _passages(self, row: Row, labels: list[int]) -> list[_Passage]:
         real = range(len(row.ids))[real_part(row, self._pad)]
         # Without a mask, an end token that also pads is the text's own if it alone is supervised there.
-        rest = [label != UNSUPERVISED for label in labels[real.stop :]]
+        rest = [label != IGNORED for label in labels[real.stop :]]
         if row.mask is None and rest[:1] == [True] and not any(rest[1:]):
             real = range(real.start, real.stop + 1)
-        marks = [(label != UNSUPERVISED, at not in real) for at, label in enumerate(labels)]
-        stretches = []
-        for (is_supervised, is_padding), group in groupby(
-            zip(marks, row.ids, strict=True), lambda pair: pair[0]
-        ):
+        marks = [(label != IGNORED, at not in real) for at, label in enumerate(labels)]
+        passages = []
+        for (is_supervised, is_padding), group in groupby(zip(marks, row.ids, strict=True), itemgetter(0)):
             ids = [token for _, token in group]
-            text = (
-                f"{len(ids):,} x {self._decoded(ids[:1]).strip()}"
-                if is_padding
-                else _shortened(ids, self._decoded)
-            )
-            stretches.append(_Stretch(text, is_supervised, is_padding))
-        return stretches
+            if is_padding:
+                text = f"{len(ids):,} x {self._decoded(ids[:1]).strip()}"
+            else:
+                text = _shortened(ids, self._decoded)
+            passages.append(_Passage(text, is_supervised, is_padding))
+        return passages
 
     def _decoded(self, ids: list[int]) -> str:
         tokenizer = self._tokenizer
@@ -170,9 +166,9 @@ def _shortened(ids: list[int], spell: Callable[[list[int]], str]) -> str:
 
 
 def _as_text(shapes: str, rows: list[list[_Line]]) -> str:
-    def marked(stretch: _Stretch) -> str:
-        text = f"{{{stretch.text}}}" if stretch.is_padding else stretch.text
-        return f"[[{text}]]" if stretch.is_supervised else text
+    def marked(passage: _Passage) -> str:
+        text = f"{{{passage.text}}}" if passage.is_padding else passage.text
+        return f"[[{text}]]" if passage.is_supervised else text
 
     lines = [shapes, "[[Supervised tokens]] carry loss, and {padding} is counted."]
     for number, row in enumerate(rows, start=1):
@@ -181,15 +177,15 @@ def _as_text(shapes: str, rows: list[list[_Line]]) -> str:
 
 
 def _as_html(shapes: str, rows: list[list[_Line]]) -> str:
-    def marked(stretch: _Stretch) -> str:
-        styles = [_SUPERVISED_STYLE] * stretch.is_supervised + [_PADDING_STYLE] * stretch.is_padding
-        return f'<span style="{"; ".join(styles)}">{html.escape(printable(stretch.text))}</span>'
+    def marked(passage: _Passage) -> str:
+        styles = [_SUPERVISED_STYLE] * passage.is_supervised + [_PADDING_STYLE] * passage.is_padding
+        return f'<span style="{"; ".join(styles)}">{html.escape(printable(passage.text))}</span>'
 
-    supervised, padding = _Stretch("Supervised tokens", True), _Stretch("padding", is_padding=True)
+    supervised, padding = _Passage("Supervised tokens", True), _Passage("padding", is_padding=True)
     key = f"{marked(supervised)} carry loss, and {marked(padding)} is counted."
     parts = [f"<p>{html.escape(shapes)} {key}</p>"]
     for number, row in enumerate(rows, start=1):
-        lines = "\n".join(f"<b>{name:<7}</b>{' '.join(map(marked, stretches))}" for name, stretches in row)
+        lines = "\n".join(f"<b>{name:<7}</b>{' '.join(map(marked, passages))}" for name, passages in row)
         # MathJax leaves a <pre> alone, so dollar signs in the rows stay text.
         parts.append(
             f'<pre style="white-space: pre-wrap; margin: 0.6em 0"><b>Row {number}</b>\n{lines}</pre>'

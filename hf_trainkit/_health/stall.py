@@ -58,10 +58,10 @@ class Watchdog:
         while not self._closed.wait(tick):
             # Counting ticks, not reading the clock, leaves out the time that the process was suspended.
             seen, waited = self._latest, waited + tick if self._latest is seen else 0.0
+            if not waited:
+                continue
             # A callback that joined the Trainer late gets no event if train() raises.
-            if waited and (
-                train not in (frames := self._frames()) or not self._look(seen[0], waited, frames)
-            ):
+            if train not in (frames := self._frames()) or not self._look(seen[0], waited, frames):
                 return
 
     def _look(self, phase: str, waited: float, frames: list[FrameType]) -> bool:
@@ -71,7 +71,7 @@ class Watchdog:
         usual = median(steps) if steps else 0.0
         in_callback = any(frame.f_code.co_name == "call_event" for frame in frames)
         patience = 1 if phase in (STEP, FETCH) and steps and not in_callback else 5
-        # When one rank stalls they all do. That one speaks, and the main one only if nothing else happens.
+        # When one rank stalls, all wait. The stalled one reports first, and a waiting rank 0 only later.
         is_waiting = is_waiting_for_ranks(files)
         patience = 10 if is_waiting else patience
         patience = 30 if any(map(_COMPILER.search, files)) else patience

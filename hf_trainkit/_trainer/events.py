@@ -27,6 +27,10 @@ class Batch(NamedTuple):
     loss: torch.Tensor
     num_items: Any = None  # the step's number of targets, where Trainer hands one to the loss
 
+    def loss_value(self) -> float:
+        """Return the mean of the devices' losses. This waits for the device."""
+        return self.loss.detach().float().mean().item()
+
 
 class Events(TrainerCallback):
     """Unless an event says otherwise, it comes on every rank."""

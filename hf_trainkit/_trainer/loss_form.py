@@ -18,7 +18,7 @@ from hf_trainkit._trainer.hooks import is_stock
 from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.losses import has_own_loss
-from hf_trainkit._trainer.model import inner_model
+from hf_trainkit._trainer.model import config_value, inner_model
 
 LOSS_FACTOR_FIX = (
     "Set trainer.model_accepts_loss_kwargs = False before train(), so that Trainer averages the loss. A "
@@ -58,7 +58,7 @@ def known_form(trainer: Trainer, batch_keys: Collection[str]) -> LossForm:
     parts = filter(None, [model.forward, vars(model).get("_loss_function")])
     if not is_theirs or trainer.compute_loss_func is not None or not all(map(is_known, parts)):
         return LossForm(shifts, None, factor)
-    kind = getattr(getattr(model, "config", None), "model_type", None)
+    kind = config_value(model, "model_type")
     is_causal = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     if shifts is None and trainer.label_smoother is not None:
         shifts = is_causal  # Trainer computes this loss itself, and goes by the class's name.
@@ -69,7 +69,7 @@ def known_form(trainer: Trainer, batch_keys: Collection[str]) -> LossForm:
 
 def measured_form(trainer: Trainer, batch: Batch) -> LossForm:
     """Compare the loss with the cross-entropies of the logits. This waits for the device."""
-    loss, devices = batch.loss.detach().float().mean().item(), _devices(trainer)
+    loss, devices = batch.loss_value(), _devices(trainer)
     items = 0 if batch.num_items is None else torch.as_tensor(batch.num_items).flatten()[0].item()
     steps = accumulated_batches(trainer, batch.num_items is not None)
     # Each way to compute the loss: whether it shifts, its factor, and its value.

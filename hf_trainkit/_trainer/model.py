@@ -31,6 +31,11 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def config_value(model: object, name: str) -> Any:
+    """Return a setting of the model's config, or None. A plain torch module has no config."""
+    return getattr(getattr(model, "config", None), name, None)
+
+
 def is_compiled(model: torch.nn.Module) -> bool:
     """Return whether torch.compile has the model or any part of it."""
     return any(

@@ -7,7 +7,7 @@ from hf_trainkit._health.catalog import SETUP_CHECKS
 from hf_trainkit._health.finding import Finding
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.setup.evidence import Setup
-from hf_trainkit._health.setup.gather import gather, needs_measuring, with_loss
+from hf_trainkit._health.setup.gather import needs_measuring, setup_of, with_loss
 from hf_trainkit._health.setup.order import SORTED_DATA
 from hf_trainkit._health.setup.rows import SeenRows
 from hf_trainkit._trainer.events import Batch
@@ -45,11 +45,11 @@ class FirstBatches:
         run, seen, before = self._run, self._seen, self._judged
         if not self.is_open:
             return
-        self._setup = with_loss(self._setup or gather(run.trainer, seen), run.trainer, run.loss_form)
+        self._setup = with_loss(self._setup or setup_of(run.trainer, seen), run.trainer, run.loss_form)
         self._judged = len(seen.rows), len(seen.classes)
         for check in SETUP_CHECKS if self._judged != before else ():
             is_new = not before or before[0] < len(seen.rows) or check.code == SORTED_DATA
-            if is_new and run.is_open(check.code):
+            if is_new and not run.ignores(check.code):
                 yield run.tally.apply(check, self._setup, run.step)
         self.is_open = self.wants_batch()
         if not self.is_open:

@@ -1,8 +1,8 @@
 """What a probe is."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib import import_module
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from hf_trainkit._health.catalog import PROBE_MODULES
 from hf_trainkit._health.finding import Finding
@@ -17,7 +17,7 @@ class Probe:
     rank, and read values from the device only on a few steps.
     """
 
-    code: ClassVar[str]
+    code: ClassVar[str]  # also the name of its module in `probes/`
 
     def __init__(self, run: LiveRun) -> None:
         self.run = run
@@ -44,21 +44,9 @@ class Probe:
         return Finding(self.code, self.run.step, evidence, fix)
 
 
-AnyProbe = TypeVar("AnyProbe", bound=type[Probe])
-_PROBES: dict[str, type[Probe]] = {}
-
-
-def probe(code: str) -> Callable[[AnyProbe], AnyProbe]:
-    def register(kind: AnyProbe) -> AnyProbe:
-        kind.code, _PROBES[code] = code, kind
-        return kind
-
-    return register
-
-
 def load_probe(code: str) -> type[Probe]:
     import_module(PROBE_MODULES[code])
-    return _PROBES[code]
+    return next(kind for kind in Probe.__subclasses__() if kind.code == code)
 
 
 def some_names(names: Iterable[str]) -> str:

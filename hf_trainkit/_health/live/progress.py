@@ -1,5 +1,6 @@
 """What a live run measures of its own progress, since Trainer's logs may come only every 500 steps."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -12,16 +13,17 @@ from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.series import Series
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loss_form import accumulated_batches, logits_of
+from hf_trainkit._trainer.model import config_value
 from hf_trainkit._trainer.run import scaler_skipped_step
 
-FIRST_STEP = 32  # after the first few. A shorter run is not judged by its progress.
+FIRST_STEP = 32  # Regular sampling starts here, so a shorter run is not judged by its progress.
 _SAMPLES = 256
 _MOST_CLASSES, _MOST_LOGITS = 1000, 2**16
 _FEWEST_LABELS = 200
 _MATRICES = 16
 
 
-class _Sample(NamedTuple):
+class _Predictions(NamedTuple):
     step: int
     outputs: torch.Tensor
     labels: torch.Tensor
@@ -35,7 +37,7 @@ class Progress:
         self._every = min(max(run.state.max_steps // _SAMPLES, 1), 8)
         self._unread: list[tuple[int, torch.Tensor]] = []
         self._losses = Series(TRAIN, CURVE, "loss")
-        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES // 2)
+        self._samples: deque[_Predictions] = deque(maxlen=_SAMPLES // 2)
         self._shares = 1
         self.zero_rate_steps = range(0)
         self._is_fresh = run.step == 0
@@ -61,7 +63,7 @@ class Progress:
         else:
             is_usable = labels.shape == outputs.shape[:-1] and 1 < outputs.shape[-1] <= _MOST_CLASSES
         if is_usable and labels.ndim and (rows := _MOST_LOGITS // outputs[0].numel()):
-            self._samples.append(_Sample(self._run.step, outputs[:rows].clone(), labels[:rows].clone()))
+            self._samples.append(_Predictions(self._run.step, outputs[:rows].clone(), labels[:rows].clone()))
 
     def before_update(self) -> None:
         run = self._run
@@ -69,7 +71,7 @@ class Progress:
             names = [
                 name for name, weight in run.trainable().items() if weight.ndim > 1 and "embed" not in name
             ]
-            self._matrices = names[:: -(-len(names) // _MATRICES) or 1]
+            self._matrices = names[:: math.ceil(len(names) / _MATRICES) or 1]
         if self._matrices and run.probing:
             self._before = run.sample_weights(self._matrices)
             self._first = self._before if self._first is None else self._first
@@ -102,9 +104,8 @@ class Progress:
         unread, self._unread = self._unread, []
         if unread and self._is_fresh:
             self._losses.steps += [step for step, _ in unread]
-            self._losses.values += (
-                torch.stack([loss.float().mean() for _, loss in unread]) * self._shares
-            ).tolist()
+            losses = torch.stack([loss.float().mean() for _, loss in unread])
+            self._losses.values += (losses * self._shares).tolist()
         return self._losses if self._losses.steps else None
 
     def fit(self) -> Fit | None:
@@ -115,16 +116,14 @@ class Progress:
         outputs = torch.cat([each.outputs.reshape(each.labels.numel(), -1) for each in recent]).float().cpu()
         if not outputs.isfinite().all():
             return None
-        return (
-            _regression_fit(outputs[:, 0], labels.float())
-            if labels.is_floating_point()
-            else _class_fit(outputs, labels)
-        )
+        if labels.is_floating_point():
+            return _regression_fit(outputs[:, 0], labels.float())
+        return _class_fit(outputs, labels)
 
     def updates(self) -> Updates | None:
         if self._first is None or not self._largest:
             return None
-        source = getattr(getattr(self._run.model, "config", None), "name_or_path", "")
+        source = config_value(self._run.model, "name_or_path")
         is_pretrained = bool(source) and not self._run.facts.has_adapter
         return Updates(self._largest, self._moved_since(self._first), is_pretrained)
 

@@ -23,7 +23,7 @@ class LiveRun:
     """One call of `Trainer.train`."""
 
     def __init__(self, trainer: Trainer, tally: Tally) -> None:
-        # There is no event for an exception, so a strong reference would keep a failed run's memory.
+        # Weak, since a callback that joined late is not told when train() raises, and would keep the model.
         self._trainer = weakref.ref(trainer)
         self.args, self.state = trainer.args, trainer.state
         self.history = History(self.state.log_history)
@@ -55,8 +55,8 @@ class LiveRun:
         """Say whether costly probes may run: on steps 1 to 4, 8, 16 ... 512, 1024, then every 1,024th."""
         return self.age <= 4 or self.age.bit_count() == 1 or self.age % 1024 == 0
 
-    def is_open(self, code: str) -> bool:
-        return self.tally.skipped.get(code) != IGNORED_CODE
+    def ignores(self, code: str) -> bool:
+        return self.tally.skipped.get(code) == IGNORED_CODE
 
     def step_aside(self, code: str, reason: str, *, by_design: bool = False) -> None:
         """Say that a check is not made. A known limit is information, and anything else is a warning."""

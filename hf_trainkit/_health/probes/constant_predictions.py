@@ -1,5 +1,6 @@
 """A model that gives different inputs the same output."""
 
+import math
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.live.probe import Probe, probe
+from hf_trainkit._health.live.probe import Probe
 from hf_trainkit._health.live.replay import can_replay, replay
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules.scores import CONSTANT_FIX
@@ -31,13 +32,14 @@ class _Spread(NamedTuple):
         return self.spread <= 1e-3 * self.size
 
 
-@probe("constant-predictions")
 class ConstantPredictions(Probe):
     """A new head also gives nearly one output, but its spread grows. So three looks in a row must agree.
 
     The less alike the outputs are, the longer the run is given: equal ones count from step 32, close ones
     from step 128, and merely the same class from step 512.
     """
+
+    code = "constant-predictions"
 
     def __init__(self, run: LiveRun) -> None:
         super().__init__(run)
@@ -89,7 +91,7 @@ class ConstantPredictions(Probe):
 
 def _look(step: int, logits: torch.Tensor, labels: torch.Tensor | None) -> _Spread | None:
     rows = logits.reshape(len(logits), -1) if logits.ndim <= 2 else logits[0].flatten(0, -2)
-    stride = -(-len(rows) // (_MOST_TOKENS if labels is None else _MOST_ROWS))
+    stride = math.ceil(len(rows) / (_MOST_TOKENS if labels is None else _MOST_ROWS))
     rows = rows[::stride].float().cpu()
     if len(rows) < 2 or not rows.isfinite().all():
         return None

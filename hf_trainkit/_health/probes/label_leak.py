@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.live.probe import Probe, probe
+from hf_trainkit._health.live.probe import Probe
 from hf_trainkit._health.live.replay import can_replay, replay
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules.training import LEAK_FIX
 from hf_trainkit._trainer.events import Batch
+from hf_trainkit._trainer.labels import IGNORED
 from hf_trainkit._trainer.loss_form import logits_of
+from hf_trainkit._trainer.model import config_value
 
 # The model is tested once as the loss passes each of these.
 _LOW_LOSSES = (1.0, 0.3, 0.05)
@@ -23,9 +25,10 @@ _MOSTLY = 0.9
 Excerpt = dict[str, torch.Tensor]
 
 
-@probe("label-leak")
 class LabelLeak(Probe):
     """An easy task also has a low loss, so a low loss only prompts a test of where the answers come from."""
+
+    code = "label-leak"
 
     def __init__(self, run: LiveRun) -> None:
         super().__init__(run)
@@ -71,20 +74,18 @@ class LabelLeak(Probe):
 
     def _whole_loss(self, batch: Batch) -> float:
         # Under accumulation a batch's loss may be its share of the step's.
-        return batch.loss.detach().float().mean().item() * self.run.args.gradient_accumulation_steps
+        return batch.loss_value() * self.run.args.gradient_accumulation_steps
 
     def _has_encoder(self) -> bool:
-        return getattr(getattr(self.run.model, "config", None), "is_encoder_decoder", False)
+        return bool(config_value(self.run.model, "is_encoder_decoder"))
 
     def _window(self, inputs: dict[str, Any]) -> tuple[slice, slice] | None:
         """Return where a few rows' worth of tokens lie, or None if this is no text-only language model."""
         tokens = _per_token(inputs)
         if not {"input_ids", "labels"} <= tokens.keys() or any(part.ndim != 2 for part in tokens.values()):
             return None
-        if (
-            any(name.endswith(("_values", "_features")) for name in inputs)
-            or tokens["labels"].is_floating_point()
-        ):
+        has_media = any(name.endswith(("_values", "_features")) for name in inputs)
+        if has_media or tokens["labels"].is_floating_point():
             return None
         if not self._has_encoder() and tokens["labels"].shape != tokens["input_ids"].shape:
             return None
@@ -112,18 +113,16 @@ class LabelLeak(Probe):
                 f"at {copied:.0%} of the positions the target is the very token that the model is given "
                 f"there. It copies {right:.0%} of them."
             )
-        return (
-            self._look_ahead(tokens, predicted, targets) if may_replay and not self._has_encoder() else None
-        )
+        can_swap = may_replay and not self._has_encoder()
+        return self._look_ahead(tokens, predicted, targets) if can_swap else None
 
     def _look_ahead(self, tokens: Excerpt, predicted: torch.Tensor, targets: torch.Tensor) -> str | None:
         """Swap the token after a position. A causal model's prediction there cannot follow it."""
         ids = tokens["input_ids"]
         if _share_equal(_shifted(ids, 1), targets) < _MOSTLY:
             return None
-        places = (
-            ((predicted == targets) & (_shifted(ids, 1) == targets)).any(dim=0).nonzero().flatten().tolist()
-        )
+        predicts_next = (predicted == targets) & (_shifted(ids, 1) == targets)
+        places = predicts_next.any(dim=0).nonzero().flatten().tolist()
         pool = targets[targets >= 0].unique()
         followed = tried = 0
         for place in places[:: max(len(places) // 4, 1)][:4]:
@@ -144,11 +143,9 @@ class LabelLeak(Probe):
 
     def _predict(self, tokens: Excerpt) -> torch.Tensor | None:
         logits = replay(self.run, tokens)
-        return (
-            logits.argmax(dim=-1)
-            if logits is not None and logits.shape[:-1] == tokens["labels"].shape
-            else None
-        )
+        if logits is None or logits.shape[:-1] != tokens["labels"].shape:
+            return None
+        return logits.argmax(dim=-1)
 
 
 def _per_token(inputs: dict[str, Any]) -> Excerpt:
@@ -158,7 +155,7 @@ def _per_token(inputs: dict[str, Any]) -> Excerpt:
 def _lowest_loss(run: LiveRun) -> float:
     """Return the loss of a model that knows every answer, which label smoothing raises above 0."""
     smoothing = run.args.label_smoothing_factor
-    size = getattr(getattr(run.model, "config", None), "vocab_size", None)
+    size = config_value(run.model, "vocab_size")
     if not smoothing or not isinstance(size, int):
         return 0.0
     other = smoothing / size
@@ -168,7 +165,7 @@ def _lowest_loss(run: LiveRun) -> float:
 
 def _shifted(tokens: torch.Tensor, by: int) -> torch.Tensor:
     """Return, at each position, the token `by` places further on."""
-    return torch.nn.functional.pad(tokens, (-by, by), value=-100)
+    return torch.nn.functional.pad(tokens, (-by, by), value=IGNORED)
 
 
 def _share_equal(tokens: torch.Tensor, targets: torch.Tensor) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.live.probe import Probe, probe
+from hf_trainkit._health.live.probe import Probe
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loss_form import logits_of
 
@@ -21,9 +21,10 @@ _MOVES = re.compile(
 _LOSS_DEPTH = 10
 
 
-@probe("softmax-twice")
 class SoftmaxTwice(Probe):
     """Reads the autograd graph, since probabilities in the output are right if the loss takes their log."""
+
+    code = "softmax-twice"
 
     def wants_batch(self) -> bool:
         return self.run.age <= 2

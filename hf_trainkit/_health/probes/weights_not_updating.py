@@ -5,7 +5,7 @@ import re
 import torch
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.live.probe import Probe, probe, some_names
+from hf_trainkit._health.live.probe import Probe, some_names
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules.training import FROZEN_FIX, MASKED_LABELS_FIX
 from hf_trainkit._trainer.events import Batch
@@ -19,9 +19,10 @@ _OFTEN_IDLE = re.compile(
 _SAME_WIDTH_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@probe("weights-not-updating")
 class WeightsNotUpdating(Probe):
     """Compares checksums across the first steps, then asks why the unchanged tensors did not move."""
+
+    code = "weights-not-updating"
 
     def __init__(self, run: LiveRun) -> None:
         super().__init__(run)

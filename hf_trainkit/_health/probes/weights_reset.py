@@ -5,17 +5,18 @@ from collections import Counter
 import torch
 
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.live.probe import Probe, probe, some_names
+from hf_trainkit._health.live.probe import Probe, some_names
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._text import counted
 
 
-@probe("weights-reset")
 class WeightsReset(Probe):
     """Samples the weights on both sides of two updates in a row. Between the updates they should not move.
 
     before --update--> after --callbacks, forward, backward--> before --update--> after
     """
+
+    code = "weights-reset"
 
     def __init__(self, run: LiveRun) -> None:
         super().__init__(run)

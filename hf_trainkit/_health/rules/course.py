@@ -46,16 +46,22 @@ class Course:
     def history(self) -> History:
         return self.meaning.history
 
+    @property
+    def is_reinforcement(self) -> bool:
+        return self.meaning.kind is RunKind.REINFORCEMENT
+
+    def finite_values(self, name: str) -> list[float]:
+        return self.history.get(name).finite().values
+
     def training_loss(self) -> Series:
         """Return the logged losses, or those that a live run sampled if it logs seldom."""
-        if self.meaning.kind is RunKind.REINFORCEMENT:
+        if self.is_reinforcement:
             raise DoesNotApply("the loss of reinforcement learning does not show progress")
         logged = self.history.get("loss").finite()
-        is_enough = len(logged.steps) >= 10 or self.sampled_loss is None
-        return logged if is_enough or self.sampled_loss is None else self.sampled_loss.finite()
+        return logged if len(logged.steps) >= 10 or self.sampled_loss is None else self.sampled_loss.finite()
 
     def eval_losses(self) -> list[Series]:
-        if self.meaning.kind is RunKind.REINFORCEMENT:
+        if self.is_reinforcement:
             return []
         lines = (line.finite() for line in self.history.held_out(self.split) if line.metric == "loss")
         return [line for line in lines if line.steps]
@@ -108,6 +114,10 @@ def noise(values: Sequence[float]) -> float:
     """Return how far a value usually lies from midway between its neighbours: steady progress is no noise."""
     triples = zip(values, values[1:], values[2:], strict=False)
     return median([abs(value - (before + after) / 2) for before, value, after in triples] or [0.0])
+
+
+def earliest(values: Sequence[float], share: float) -> Sequence[float]:
+    return values[: max(int(len(values) * share), 1)]
 
 
 def latest(values: Sequence[float], share: float) -> Sequence[float]:

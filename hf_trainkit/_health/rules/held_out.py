@@ -8,7 +8,6 @@ from statistics import median
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
 from hf_trainkit._health.finding import NON_FINITE
 from hf_trainkit._health.rules.course import Course, noise, rule
-from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.run import checkpoint_steps
 from hf_trainkit._history.series import Series
 
@@ -94,10 +93,8 @@ def _score_still_improves(course: Course, loss: Series, since_step: int, rise: f
     if score is None or higher is None:
         return False
     score = score.finite()
-    values, cut = (
-        [value if higher else -value for value in score.values],
-        bisect_right(score.steps, since_step),
-    )
+    values = [value if higher else -value for value in score.values]
+    cut = bisect_right(score.steps, since_step)
     if not 0 < cut < len(values) or median(values[cut:][-3:]) <= max(values[:cut]):
         return False
     return rise < 0.3 or score.steps[values.index(max(values))] >= 0.8 * score.steps[-1]
@@ -106,8 +103,7 @@ def _score_still_improves(course: Course, loss: Series, since_step: int, rise: f
 @rule("eval-oscillation", When.EVALUATION, symptom_of=("sorted-data",))
 def eval_oscillation(course: Course) -> Problem | None:
     """One class's score, a length or a reward may swing in a healthy run, so they are left out."""
-    is_sampled = course.meaning.kind is RunKind.REINFORCEMENT
-    scores = () if is_sampled else filter(None, map(course.meaning.score, course.eval_splits()))
+    scores = () if course.is_reinforcement else filter(None, map(course.meaning.score, course.eval_splits()))
     lines = [line.finite() for line in (*course.eval_losses(), *scores)]
     found = list(filter(None, (_oscillation(course, line) for line in lines)))
     if all(len(line.steps) < _SWING_WINDOW for line in lines):

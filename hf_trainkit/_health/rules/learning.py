@@ -5,7 +5,7 @@ from bisect import bisect_left
 from statistics import median
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
-from hf_trainkit._health.rules.course import Course, Fit, latest, noise, rule
+from hf_trainkit._health.rules.course import Course, Fit, earliest, latest, noise, rule
 from hf_trainkit._health.rules.rate import LOWER_RATE, cause, rate_cause
 from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.series import Series
@@ -66,8 +66,7 @@ def _no_better_than_the_prior(course: Course, fit: Fit) -> str | None:
 
 
 def _at_chance(course: Course, loss: Series) -> str | None:
-    half = latest(loss.values, 0.5)
-    now, before = median(latest(loss.values, 0.25)), median(half[: max(len(half) // 2, 1)])
+    now, before = median(latest(loss.values, 0.25)), median(earliest(latest(loss.values, 0.5), 0.5))
     if course.meaning.kind is not RunKind.SUPERVISED or not 0.6 < now < 7 or now < 0.95 * before:
         return None
     scores = [line.values[-1] for line in course.history.held_out() if line.metric == "accuracy"]
@@ -87,7 +86,7 @@ def _at_chance(course: Course, loss: Series) -> str | None:
 
 def _where_it_began(course: Course, loss: Series) -> str | None:
     """A flat curve alone proves little, since much of the gain may have come before the first log."""
-    early = loss.values[: max(len(loss.values) // 10, 1)]
+    early = earliest(loss.values, 0.1)
     first, now = max(loss.values[0], median(early)), median(latest(loss.values, 0.25))
     if now < 0.1 or now < 0.95 * first:
         return None

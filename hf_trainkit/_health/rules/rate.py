@@ -38,10 +38,8 @@ def cause(course: Course) -> tuple[str, str]:
     if course.updates:
         size = _percent(course.updates.largest)
         also = " A higher learning_rate or more steps may help too." * (course.updates.drift < _SMALL_DRIFT)
-        return (
-            f"The updates have a usual size (up to {size} a step), so suspect the data.",
-            _CHECK_LABELS + also,
-        )
+        evidence = f"The updates have a usual size (up to {size} a step), so suspect the data."
+        return evidence, _CHECK_LABELS + also
     return "The logs do not show why.", f"{_CHECK_LABELS} TrainingHealthCallback also measures the updates."
 
 

@@ -4,7 +4,7 @@ import math
 from statistics import fmean
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
-from hf_trainkit._health.rules.course import Course, latest, noise, rule
+from hf_trainkit._health.rules.course import Course, earliest, latest, noise, rule
 from hf_trainkit._history.meaning import RunKind
 
 
@@ -14,23 +14,21 @@ def no_reward_signal(course: Course) -> Problem | None:
         raise DoesNotApply("the run logs no rewards")
     # A healthy policy may need a while to earn its first reward.
     course.require_progress(20, share=0.5, plenty=100)
-    return _equal_rewards(course) if course.meaning.kind is RunKind.REINFORCEMENT else _no_margin(course)
+    return _equal_rewards(course) if course.is_reinforcement else _no_margin(course)
 
 
 def _equal_rewards(course: Course) -> Problem | None:
     # Newer versions of TRL log the share of groups, and older ones only the groups' mean deviation.
-    spread, rewards = (course.history.get(name).finite().values for name in ("reward_std", "reward"))
-    equal = course.history.get("frac_reward_zero_std").finite().values or [float(not each) for each in spread]
+    spread, rewards = course.finite_values("reward_std"), course.finite_values("reward")
+    equal = course.finite_values("frac_reward_zero_std") or [float(not each) for each in spread]
     if not equal:
         raise Skip("the run does not log how its rewards spread")
     share = fmean(latest(equal, 0.5))
     if share < 0.85:
         return None
     # Once the policy has mastered the task, every completion gets the top reward.
-    first, now = (
-        fmean(part or [0.0]) for part in (rewards[: max(len(rewards) // 5, 1)], latest(rewards, 0.5))
-    )
-    if fmean(equal[: max(len(equal) // 5, 1)]) < 0.7 and now - first > max(0.1 * abs(first), noise(rewards)):
+    first, now = fmean(earliest(rewards, 0.2) or [0.0]), fmean(latest(rewards, 0.5) or [0.0])
+    if fmean(earliest(equal, 0.2)) < 0.7 and now - first > max(0.1 * abs(first), noise(rewards)):
         return None
     return Problem(
         f"In {share:.0%} of the recent groups, every completion got the same reward (about {now:.3g}). Such "
@@ -42,7 +40,7 @@ def _equal_rewards(course: Course) -> Problem | None:
 
 
 def _no_margin(course: Course) -> Problem | None:
-    losses, margins = (course.history.get(name).finite().values for name in ("loss", "rewards/margins"))
+    losses, margins = course.finite_values("loss"), course.finite_values("rewards/margins")
     if not losses or not margins:
         raise Skip("the run logs no reward margins")
     loss, margin = fmean(latest(losses, 0.25)), fmean(map(abs, latest(margins, 0.25)))
@@ -57,10 +55,8 @@ def _no_margin(course: Course) -> Problem | None:
 
 @rule("completions-cut", When.MILESTONE, symptom_of=("non-finite",), may_pass=True)
 def completions_cut(course: Course) -> Problem | None:
-    cut, lengths = (
-        course.history.get(name).finite().values
-        for name in ("completions/clipped_ratio", "completion_length")
-    )
+    cut = course.finite_values("completions/clipped_ratio")
+    lengths = course.finite_values("completion_length")
     if not cut and not lengths:
         raise DoesNotApply("the run generates no completions")
     course.require_progress(20, share=0.5, plenty=100)

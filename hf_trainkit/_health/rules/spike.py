@@ -8,7 +8,6 @@ from statistics import median
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip
 from hf_trainkit._health.rules.course import Course, rule
-from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.series import Series
 from hf_trainkit._text import counted
 
@@ -29,7 +28,7 @@ class _Spike:
 
 @rule("loss-spike", symptom_of=("sorted-data",), may_pass=True)
 def loss_spike(course: Course) -> Problem | None:
-    if course.meaning.kind is RunKind.REINFORCEMENT:
+    if course.is_reinforcement:
         raise DoesNotApply("the loss of reinforcement learning does not show progress")
     loss = _measured(course.history.get("loss"))
     if len(loss.steps) <= _FEWEST_LOGS:
@@ -98,14 +97,10 @@ def _spikes(loss: Series) -> list[_Spike]:
             # A log that averages fewer steps than the others is noisier than they are.
             widening = math.sqrt(max(usual_gap / (step - previous), 1))
             found = _spike_at(step, value, list(calm), start, widening)
-        if found and not _is_more_than_a_hard_batch(
-            found, loss.values[index : index + _LASTING_LOGS], start, usual_gap
-        ):
-            continue
-        if found:
-            spikes.append(found)
-        else:
+        if found is None:
             calm.append(value)
+        elif _is_more_than_a_hard_batch(found, loss.values[index : index + _LASTING_LOGS], start, usual_gap):
+            spikes.append(found)
     return spikes
 
 

@@ -54,8 +54,8 @@ def non_finite_training(course: Course) -> Problem | None:
         evidence = f"grad_norm is {norm.values[-1]} in all {broken:,} logs from step {since:,} on."
         return Problem(evidence, NON_FINITE_FIX, int(since))
     zeros = _trailing(loss.values, lambda value: value == 0)
-    is_policy = course.meaning.kind is RunKind.REINFORCEMENT
-    if not norm.steps and not is_policy and 2 <= zeros < len(loss.values) and loss.values[-zeros - 1] > 0.1:
+    drops_to_zero = 2 <= zeros < len(loss.values) and loss.values[-zeros - 1] > 0.1
+    if drops_to_zero and not norm.steps and not course.is_reinforcement:
         evidence = (
             f"The loss went from {loss.values[-zeros - 1]:.4g} to exactly 0.0 and stayed there for "
             f"{zeros:,} logs, which is how Trainer logs NaN."
@@ -113,14 +113,16 @@ def zero_gradient(course: Course) -> Problem | None:
         raise Skip("there are too few training logs")
     if len(norm.steps) < 3 or norm.steps[-1] < 10 or any(norm.values):
         return None
-    is_policy = course.meaning.kind is RunKind.REINFORCEMENT
-    if is_policy and not any(course.history.get("reward_std").values):
+    if course.is_reinforcement and not any(course.history.get("reward_std").values):
         return None  # Equal rewards are to blame, and have their own code.
     evidence = f"grad_norm is exactly 0 in all {len(norm.steps):,} logs up to step {norm.steps[-1]:,}"
-    if is_policy and min(course.history.get("completions/clipped_ratio").values, default=0) == 1:
+    if (
+        course.is_reinforcement
+        and min(course.history.get("completions/clipped_ratio").values, default=0) == 1
+    ):
         fix = "Every completion is cut off, and may be masked for it. Raise max_completion_length."
         return Problem(f"{evidence}.", fix, norm.steps[0])
-    if is_policy or any(loss.values):
+    if course.is_reinforcement or any(loss.values):
         return Problem(f"{evidence}.", FROZEN_FIX, norm.steps[0])
     return Problem(f"{evidence}, and so is the loss.", MASKED_LABELS_FIX, norm.steps[0])
 
@@ -132,7 +134,7 @@ def zero_loss(course: Course) -> Problem | None:
     if len(loss.steps) < 2:
         raise Skip("there are too few training logs")
     zeros = _trailing(loss.values, lambda value: value == 0)
-    if course.meaning.kind is RunKind.REINFORCEMENT or zeros < max(len(loss.values) / 2, 2):
+    if course.is_reinforcement or zeros < max(len(loss.values) / 2, 2):
         return None
     if loss.steps[-1] < 10 or (zeros < len(loss.values) and loss.values[-zeros - 1] < 0.1):
         return None

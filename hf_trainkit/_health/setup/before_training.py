@@ -13,7 +13,7 @@ from hf_trainkit._data.rows import is_stream
 from hf_trainkit._health.catalog import SETUP_CHECKS
 from hf_trainkit._health.check import Tally
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.setup.gather import gather, needs_measuring, with_loss
+from hf_trainkit._health.setup.gather import needs_measuring, setup_of, with_loss
 from hf_trainkit._health.setup.overlap import OVERLAP, overlap_looks
 from hf_trainkit._health.setup.rows import SeenRows
 from hf_trainkit._trainer.events import Batch
@@ -37,7 +37,7 @@ def examine_setup(trainer: Trainer, tally: Tally) -> list[Finding]:
     measured = results.pop() if looks and looks[-1] is loss else LossForm()
     seen = results.pop() if reason is None else SeenRows(why_none=reason)
     form = known_form(trainer, seen.widths or ["labels"]).completed_by(measured)
-    setup = with_loss(gather(trainer, seen), trainer, form)
+    setup = with_loss(setup_of(trainer, seen), trainer, form)
     findings = [*(tally.apply(check, setup, 0) for check in SETUP_CHECKS), tally.apply(OVERLAP, results, 0)]
     return list(filter(None, findings))
 
@@ -66,9 +66,8 @@ def _unread(failure: Failure) -> SeenRows:
 
 def _can_measure(trainer: Trainer) -> bool:
     """A forked worker reaches neither a device nor the other ranks."""
-    is_on_cpu = trainer.args.device.type == "cpu" and all(
-        each.is_cpu for each in model_of(trainer).parameters()
-    )
+    weights = model_of(trainer).parameters()
+    is_on_cpu = trainer.args.device.type == "cpu" and all(each.is_cpu for each in weights)
     return is_on_cpu and not is_distributed() and needs_measuring(trainer, known_form(trainer, ["labels"]))
 
 

@@ -7,8 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from hf_trainkit._health.check import DoesNotApply, HealthCheck, Problem, Skip
-
-UNSUPERVISED = -100
+from hf_trainkit._trainer.labels import IGNORED
 
 
 class Task(Enum):
@@ -31,7 +30,7 @@ class Row(NamedTuple):
     target: object = None  # the label of the row as a whole
 
     def supervised(self) -> list[int]:
-        return [label for label in self.labels or () if label != UNSUPERVISED]
+        return [label for label in self.labels or () if label != IGNORED]
 
 
 @dataclass(frozen=True)

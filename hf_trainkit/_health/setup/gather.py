@@ -11,7 +11,7 @@ from hf_trainkit._health.check import Problem
 from hf_trainkit._health.setup.eval_logits import eval_logits
 from hf_trainkit._health.setup.evidence import Setup, SpecialIds, Task
 from hf_trainkit._health.setup.rows import SeenRows
-from hf_trainkit._health.setup.weights import frozen_head, vocabularies
+from hf_trainkit._health.setup.weights import frozen_head_layers, vocabularies
 from hf_trainkit._trainer import schedule
 from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.loaders import eval_sets, tokenizer_of
@@ -23,7 +23,7 @@ from hf_trainkit._trainer.loss_form import (
     is_librarys,
     why_no_eval_loss,
 )
-from hf_trainkit._trainer.model import inner_model
+from hf_trainkit._trainer.model import config_value, inner_model
 
 _TASKS = {
     Task.MASKED: "ForMaskedLM",
@@ -35,12 +35,12 @@ _TASKS = {
 _MAKES_ITS_OWN_MASK = ("xlm", "flaubert", "fsmt")
 
 
-def gather(trainer: Trainer, seen: SeenRows) -> Setup:
+def setup_of(trainer: Trainer, seen: SeenRows) -> Setup:
     """Return all but what `with_loss` adds. Rows that are seen later show in it too."""
     model, args, tokenizer = inner_model(trainer), trainer.args, tokenizer_of(trainer)
     task, steps, keys = task_of(model), schedule.planned_steps(trainer), seen.widths or None
-    source = getattr(getattr(model, "config", None), "name_or_path", "")
-    no_loss = why_no_eval_loss(trainer, keys)
+    source = config_value(model, "name_or_path") or ""
+    best, no_loss = args.metric_for_best_model, why_no_eval_loss(trainer, keys)
     return Setup(
         model=type(model).__name__,
         # Findings are uploaded with a model, so they name no local folder.
@@ -50,14 +50,12 @@ def gather(trainer: Trainer, seen: SeenRows) -> Setup:
         # Other code may make the mask itself.
         needs_mask=is_known(model.forward) and is_librarys(trainer, "compute_loss") and _takes_mask(model),
         vocabularies=vocabularies(model, tokenizer) if keys is None or "input_ids" in keys else None,
-        frozen_head=frozen_head(model) if task in (Task.ROWS, Task.TOKENS, Task.SPANS) else None,
+        frozen_head=frozen_head_layers(model) if task in (Task.ROWS, Task.TOKENS, Task.SPANS) else None,
         is_shuffled=seen.is_shuffled,
         max_steps=steps,
         planned_rows=steps and steps * args.train_batch_size * args.gradient_accumulation_steps,
         warmup_steps=schedule.warmup_steps(trainer, steps or 0),
-        best_metric=(args.metric_for_best_model, bool(args.greater_is_better))
-        if args.metric_for_best_model
-        else None,
+        best_metric=(best, bool(args.greater_is_better)) if best else None,
         has_eval_set=bool(eval_sets(trainer)),
         no_eval_loss=Problem(no_loss, EVAL_LOSS_FIX) if no_loss else None,
         eval_logits=eval_logits(trainer, task, seen.widths),
@@ -87,7 +85,7 @@ def with_loss(setup: Setup, trainer: Trainer, form: LossForm) -> Setup:
 def task_of(model: torch.nn.Module) -> Task:
     names = " ".join(kind.__name__ for kind in type(model).__mro__)
     task = next((task for task, pattern in _TASKS.items() if re.search(pattern, names)), Task.OTHER)
-    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    has_encoder = config_value(model, "is_encoder_decoder")
     generates = task is Task.CAUSAL or (task is Task.OTHER and getattr(model, "can_generate", bool)())
     return Task.SEQ2SEQ if has_encoder and generates else task
 
@@ -96,18 +94,15 @@ def tokens_of(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None)
     config = getattr(model, "config", None)
     size = getattr(config, "vocab_size", None) or 2**63
     # A config that was made from scratch keeps its class's default ids, so the tokenizer counts for more.
-    sources = [config] if tokenizer is None else [tokenizer]
+    main = config if tokenizer is None else tokenizer
 
     def ids(*names: str, also: object = None) -> frozenset[int]:
-        values = (getattr(source, f"{name}_token_id", None) for source in (*sources, also) for name in names)
+        values = (getattr(source, f"{name}_token_id", None) for source in (main, also) for name in names)
         flat = (each for value in values for each in (value if isinstance(value, list) else [value]))
         return frozenset(each for each in flat if isinstance(each, int) and 0 <= each < size)
 
-    added = (
-        {}
-        if tokenizer is None
-        else {number: str(each) for number, each in tokenizer.added_tokens_decoder.items()}
-    )
+    tokens = {} if tokenizer is None else tokenizer.added_tokens_decoder
+    added = {number: str(token) for number, token in tokens.items()}
     is_whisper = getattr(config, "model_type", "") == "whisper"
     added_start = getattr(config, "decoder_start_token_id", None) if is_whisper else None
     generation = getattr(model, "generation_config", None) if getattr(config, "name_or_path", "") else None
@@ -122,5 +117,5 @@ def tokens_of(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None)
 
 
 def _takes_mask(model: torch.nn.Module) -> bool:
-    kind = getattr(getattr(model, "config", None), "model_type", "")
+    kind = config_value(model, "model_type")
     return kind not in _MAKES_ITS_OWN_MASK and "attention_mask" in inspect.signature(model.forward).parameters

@@ -1,5 +1,6 @@
 """Eval rows that are also training rows."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -79,9 +80,8 @@ def _compare(train: Any, held_out: Any, name: str, end: int | None) -> Problem |
     if share < _SUBSTANTIAL or distinct < min(5, max(len(hashes) / 2, 1)):
         return None
     sampled = " sampled" if read < len(held_out) else ""
-    scope = f"the {known_read:,} training rows" + (
-        f" read, of {len(train):,}" if known_read < len(train) else ""
-    )
+    scope = f"the {known_read:,} training rows"
+    scope += f" read, of {len(train):,}" if known_read < len(train) else ""
     unit, place = ("texts", "a text in") if is_packed else ("rows", "one of")
     called = f" {name!r}" if name else ""
     return Problem(
@@ -151,7 +151,7 @@ def _fingerprints(
 def _tables(rows: Any, columns: list[str], most: int) -> Iterator[pa.Table]:
     """Yield up to about `most` rows, evenly spread."""
     wanted = [*columns, *sorted({_MASK, _LENGTHS} & _columns(rows) - set(columns))]
-    indices = range(0, len(rows), -(-len(rows) // most))
+    indices = range(0, len(rows), math.ceil(len(rows) / most))
     if type(rows) is datasets.Dataset:
         return stored_blocks(rows, wanted, indices, _SECONDS)
     blocks = row_blocks(rows, indices, _SECONDS)
@@ -165,9 +165,8 @@ def _plain(value: Any) -> Any:
 def _hashed(column: pa.ChunkedArray, mask: pa.ChunkedArray | None) -> Prints:
     if not (_is_list(column.type) and pa.types.is_integer(column.type.value_type)):
         texts = [repr(value) for value in column.to_pylist()]
-        return np.array([hash(text) for text in texts]).view(np.uint64), np.array(
-            [len(text) for text in texts]
-        )
+        hashes = np.array([hash(text) for text in texts]).view(np.uint64)
+        return hashes, np.array([len(text) for text in texts])
     array = column.combine_chunks()
     tokens = array.flatten().to_numpy().astype(np.uint64)
     sizes = pc.list_value_length(array).to_numpy().astype(np.int64)

@@ -5,7 +5,8 @@ from collections import Counter
 from itertools import pairwise
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip
-from hf_trainkit._health.setup.evidence import UNSUPERVISED, Row, Setup, Task, leading, real_part, setup_check
+from hf_trainkit._health.setup.evidence import Row, Setup, Task, leading, real_part, setup_check
+from hf_trainkit._trainer.labels import IGNORED
 
 _MOSTLY = 0.9
 _LOOK = "show_batch(trainer) shows the rows as the model gets them."
@@ -22,7 +23,7 @@ def labels_shifted(setup: Setup) -> Problem | None:
         label == following
         for row, real in parts
         for (token, following), label in zip(pairwise(row.ids[real]), (row.labels or [])[real], strict=False)
-        if label != UNSUPERVISED and token != following
+        if label != IGNORED and token != following
     ]
     if not setup.shifts_labels or len(is_next) < 8 or sum(is_next) < _MOSTLY * len(is_next):
         return None
@@ -53,7 +54,7 @@ def _supervised_padding(row: Row, setup: Setup) -> int:
     labels, pad, ends = row.labels or [], setup.tokens.pad, setup.tokens.ends
     if setup.task is Task.CAUSAL and row.mask and len(row.mask) == len(labels) and not all(row.mask):
         padding = [label for label, real in zip(labels, row.mask, strict=True) if not real]
-        padding = [label for label in padding if label != UNSUPERVISED]
+        padding = [label for label in padding if label != IGNORED]
         # Where the end token pads, the first one teaches the model to stop.
         return len(padding) - (bool(padding) and padding[0] in ends)
     supervised = row.supervised()

@@ -17,7 +17,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.mode
 _COMPARED_TOKENS = 200
 
 
-def frozen_head(model: Any) -> list[str]:
+def frozen_head_layers(model: Any) -> list[str]:
     """Return the layers of the head if they are new and none of them is trained."""
     body = getattr(model, "base_model", model)
     head = {
@@ -40,9 +40,8 @@ def _was_loaded(weight: torch.Tensor) -> bool:
 
 def vocabularies(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> Vocabularies | None:
     config: Any = getattr(model, "config", None)
-    rows = getattr(
-        config.get_text_config() if hasattr(config, "get_text_config") else config, "vocab_size", None
-    )
+    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    rows = getattr(text_config, "vocab_size", None)
     if tokenizer is None or not rows:
         return None
     source = getattr(config, "name_or_path", "")
