@@ -1,6 +1,7 @@
 """Batches like those of training, made before it. Unless `is_stock_data`, make them in a fork."""
 
 import copy
+import math
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -73,6 +74,6 @@ def _rows(dataset: Any, most: int, in_order: bool) -> Iterator[Any]:
             yield row
         return
     size = len(dataset)
-    spread = range(0, size, max(-(-size // most), 1))
+    spread = range(0, size, max(math.ceil(size / most), 1))
     for index in spread if in_order else random.Random(0).sample(range(size), min(most, size)):
         yield read_row(dataset, index)

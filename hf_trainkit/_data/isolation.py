@@ -59,7 +59,7 @@ def _detach_files(keep: int) -> None:
     null = os.open(os.devnull, os.O_WRONLY)
     for number in set(map(int, os.listdir("/proc/self/fd"))) - {keep, null}:
         if not os.path.lexists(path := f"/proc/self/fd/{number}"):
-            continue  # the listing's own
+            continue  # `listdir` had this one open itself.
         found, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
         if flags & os.O_PATH or (stat.S_ISCHR(found.st_mode) and os.major(found.st_rdev) == _MEMORY_DEVICES):
             continue
@@ -82,7 +82,7 @@ def _protect_shared_memory(libc: ctypes.CDLL) -> None:
             continue
         start, end = (int(address, 16) for address in addresses.split(b"-"))
         place, size = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-        if b"/shm/sem." in line:  # tqdm takes one for every row that `datasets` formats.
+        if b"/shm/sem." in line:  # A semaphore. tqdm locks one for every row that `datasets` formats.
             content = ctypes.string_at(start, end - start)
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
             if libc.mmap(place, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0)) == start:
@@ -100,9 +100,8 @@ def allow_connections() -> None:
 
 def _refuse_contact(event: str, arguments: tuple[Any, ...]) -> None:
     """A server or a helper process of the dataset's would remember the worker's visit."""
-    if event in ("os.kill", "os.killpg") or (
-        event in ("socket.connect", "socket.sendto") and not _may_connect
-    ):
+    connects = event in ("socket.connect", "socket.sendto")
+    if event in ("os.kill", "os.killpg") or (connects and not _may_connect):
         raise PermissionError("a look at the data may not reach other processes")
 
 
@@ -112,7 +111,7 @@ def _refuse_writes(scratch: str, event: str, arguments: tuple[Any, ...]) -> None
         writes = arguments[2] & os.O_ACCMODE != os.O_RDONLY and not arguments[2] & os.O_APPEND
         paths = arguments[:1] if writes else ()
     elif event in ("os.remove", "os.rmdir") and arguments[1] != -1:
-        paths = ()  # This is rmtree at work in a folder that has passed.
+        paths = ()  # rmtree is emptying a folder that was allowed when rmtree was called.
     else:
         paths = arguments[: 1 + (event == "os.rename")] if event in _FILE_EVENTS else ()
     for path in paths:

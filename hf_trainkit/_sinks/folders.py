@@ -56,7 +56,7 @@ def runs_in(folder: str, except_splits: Collection[str] = ()) -> set[str]:
     return found
 
 
-def free_folder(root: str, name: str, except_splits: Collection[str] = ()) -> str:
+def free_folder(root: str, name: str, except_splits: Collection[str]) -> str:
     """Return `name`, or a numbered one if that holds a run. The empty name stands for `root` itself."""
     numbered = (f"{name or 'run'}-{number}" for number in itertools.count(2))
     candidates = itertools.chain([name], numbered)

@@ -5,7 +5,7 @@ import textwrap
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from tensorboard.compat import tf
 from tensorboard.compat.proto.event_pb2 import Event
@@ -21,7 +21,8 @@ from hf_trainkit._text import printable
 class TensorBoardSink:
     """Takes the free folder `root/name`, or a numbered one, when it first has something to write.
 
-    `borrowed` writers are the caller's: they are used for their splits and never closed.
+    `borrowed` writers are the caller's: they are used for their splits and never closed. Text is shown as it
+    is: nothing in it is taken for markup.
     """
 
     def __init__(
@@ -56,16 +57,8 @@ class TensorBoardSink:
         self.flush()
 
     def write_text(self, tag: str, text: str, step: int) -> None:
-        self.writer(TRAIN).add_text(tag, as_literal(text), step)
+        self.writer(TRAIN).add_text(tag, _as_literal(text), step)
         self.flush()
-
-    def write_table(
-        self, tag: str, columns: Sequence[str], rows: Sequence[Sequence[object]], step: int
-    ) -> None:
-        blocks = (
-            "\n".join(f"{name}: {cell}" for name, cell in zip(columns, row, strict=True)) for row in rows
-        )
-        self.write_text(tag, "\n\n".join(blocks), step)
 
     def catch_up(self, history: Iterable[Point], step: int | None) -> bool:
         """Make the folder show `history`, and nothing after `step`. Return whether that took any writing."""
@@ -141,7 +134,7 @@ class TensorBoardSink:
             time.sleep(int(self.id, 16) % 200 / 1000)
 
 
-def as_literal(text: str) -> str:
+def _as_literal(text: str) -> str:
     """Indent text, so that TensorBoard's Markdown shows `<EOL>` and `*` as they are."""
     return textwrap.indent(printable(text), "    ")
 
@@ -151,7 +144,7 @@ def _remove(path: str) -> None:
 
 
 def _tag_and_text(point: Point) -> tuple[str, str]:
-    return printable(f"text/{point.metric}"), as_literal(point.value)
+    return printable(f"text/{point.metric}"), _as_literal(point.value)
 
 
 def _as_event(point: Point) -> Event:

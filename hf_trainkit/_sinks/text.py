@@ -10,7 +10,6 @@ from transformers.integrations import TensorBoardCallback
 
 from hf_trainkit._history.points import TRAIN
 from hf_trainkit._sinks.event_files import AppendingWriter, is_remote
-from hf_trainkit._sinks.sink import Sink
 from hf_trainkit._sinks.tensorboard import TensorBoardSink
 from hf_trainkit._trainer.events import callbacks_of
 from hf_trainkit._trainer.versions import chosen_logging_dir
@@ -27,7 +26,7 @@ class OwnsTensorBoard:
 
 
 @contextmanager
-def tensorboard_for_text(trainer: Trainer, *, is_private: bool = False) -> Iterator[Sink]:
+def tensorboard_for_text(trainer: Trainer, *, is_private: bool = False) -> Iterator[TensorBoardSink]:
     """Yield the run's curves if a callback draws them, and else `<output_dir>/runs/notes`.
 
     Private text goes to PRIVATE_FOLDER instead wherever that place is remote or would be pushed to the Hub.

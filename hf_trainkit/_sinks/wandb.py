@@ -30,9 +30,8 @@ class WandbSink:
         for point in points:
             key = _key(f"{point.split}/{point.metric}")
             if point.group == SUMMARY:
-                self._run.summary[_key(point.metric) if point.split == TRAIN else f"final/{key}"] = (
-                    point.value
-                )
+                name = _key(point.metric) if point.split == TRAIN else f"final/{key}"
+                self._run.summary[name] = point.value
                 continue
             if key not in self._keys_with_axis:
                 self._keys_with_axis.add(key)
@@ -40,9 +39,6 @@ class WandbSink:
             rows.setdefault(point.step, {})[key] = point.value
         for step, row in sorted(rows.items()):
             self._run.log(row | {STEP_KEY: step})
-
-    def write_text(self, tag: str, text: str, step: int) -> None:
-        self.write_table(tag, ["text"], [[text]], step)
 
     def write_table(
         self, tag: str, columns: Sequence[str], rows: Sequence[Sequence[object]], step: int
