@@ -65,20 +65,18 @@ class SequenceLengthGuardCallback(Looker):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, loader = self._find_trainer(), kwargs.get("train_dataloader")
-        model = kwargs["model"] if trainer is None else model_of(trainer)
-        if trainer is None:
-            self._reporter.warn(
-                "SequenceLengthGuardCallback cannot reach its Trainer, so it guards the training data only: "
-                f"the eval sets, evaluate() and predict() are unguarded. {_ATTACH}"
-            )
-        else:
+        if trainer is not None:
             self._reporter.hand_over_to(notices_of(trainer))
-        self._warn_of_unsafe_max_length(model)
-        if trainer is None:
-            reviewer = self._guard(loader, "train", model, kwargs.get("processing_class"), None)
-            self._reporter.announce(take([reviewer.look(loaders.dataset_of(loader), "train")]))
-        else:
+            self._warn_of_unsafe_max_length(model_of(trainer))
             self._reporter.announce(self._take_first_looks(trainer))
+            return
+        self._reporter.warn(
+            "SequenceLengthGuardCallback cannot reach its Trainer, so it guards the training data only: "
+            f"the eval sets, evaluate() and predict() are unguarded. {_ATTACH}"
+        )
+        self._warn_of_unsafe_max_length(kwargs["model"])
+        reviewer = self._guard(loader, "train", kwargs["model"], kwargs.get("processing_class"), None)
+        self._reporter.announce(take([reviewer.look(loaders.dataset_of(loader), "train")]))
 
     def _looks(self, trainer: Trainer) -> list[Look[Review]]:
         loader, model = trainer.callback_handler.train_dataloader, model_of(trainer)
@@ -134,9 +132,8 @@ class SequenceLengthGuardCallback(Looker):
                 f"The {split} loader is no torch DataLoader, so its batches are neither checked nor cut."
             )
         else:
-            truncator = (
-                Truncator(rules, read_special_tokens(tokenizer)) if self.on_overflow == "truncate" else None
-            )
+            if self.on_overflow == "truncate":
+                truncator = Truncator(rules, read_special_tokens(tokenizer))
             notes = self._reporter.notes_for(split, inner.num_workers, rules)
             loaders.replace_users_collator(inner, GuardedCollator(collator, rules, truncator, split, notes))
         return Reviewer(rules, truncator, collator, loaders.used_columns(trainer) if trainer else None, own)

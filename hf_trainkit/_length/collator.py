@@ -15,7 +15,7 @@ from hf_trainkit._length.messages import describe, describe_refusal, without_ech
 from hf_trainkit._length.rules import Rules
 from hf_trainkit._length.truncate import HarmfulCut, Truncator
 
-_CUTS = 0  # the line before those of the kinds, whose values start at 1
+_CUTS = 0  # A page's first line counts the cuts. Each FaultKind, numbered from 1, has one of the others.
 
 
 class BatchNotes:
@@ -30,7 +30,8 @@ class BatchNotes:
             self._pages.share_memory_()
 
     def note_cuts(self, lost: list[int]) -> None:
-        self._own_page()[_CUTS, :2] += np.count_nonzero(lost), sum(lost)
+        if any(lost):
+            self._own_page()[_CUTS, :2] += np.count_nonzero(lost), sum(lost)
 
     def note_first(self, fault: Fault) -> None:
         line = self._own_page()[fault.kind.value]
@@ -78,7 +79,7 @@ class GuardedCollator:
             if self._truncator and isinstance(rows, list):
                 cuts = [self._truncator.cut_row(row) for row in rows]
                 rows = [row for row, _ in cuts]
-                self._note_cuts([lost for _, lost in cuts])
+                self._notes.note_cuts([lost for _, lost in cuts])
             batch = self.__wrapped__(rows, *args, **kwargs)
             faults = batch_faults(batch, self._rules)
             if self._truncator and any(fault.kind.side for fault in faults):
@@ -104,12 +105,8 @@ class GuardedCollator:
         for prefix, part in _model_inputs(batch, self._rules).items():
             cut, lost = truncator.cut_batch(part)
             result.update({prefix + name: cells for name, cells in cut.items()})
-            self._note_cuts(lost)
-        return result
-
-    def _note_cuts(self, lost: list[int]) -> None:
-        if any(lost):
             self._notes.note_cuts(lost)
+        return result
 
 
 def batch_faults(batch: Any, rules: Rules) -> list[Fault]:
@@ -128,7 +125,7 @@ def batch_faults(batch: Any, rules: Rules) -> list[Fault]:
 def _model_inputs(batch: Any, rules: Rules) -> dict[str, Mapping[str, Any]]:
     """Return the inputs of each forward pass, by the prefix of their names in the batch.
 
-    Only a trainer that is known sends `anchor_input_ids` and the like to the model that was measured.
+    Keys such as `anchor_input_ids` count only for a trainer that is known to send them to this model.
     """
     if not isinstance(batch, Mapping):
         return {}

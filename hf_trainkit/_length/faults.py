@@ -103,12 +103,8 @@ def masks_end_token(batch: Mapping[str, Column], rules: Rules) -> bool:
     lost = np.zeros(len(ids.values), bool)
     lost[1:] = (ids.values[1:] == rules.end_that_pads) & (labels.values[:-1] != IGNORED)
     lost[ids.offsets[:-1][ids.lengths > 0]] = False
-    if (
-        mask
-        and mask.values is not None
-        and len(mask.values) == len(lost)
-        and (lost & (mask.values != 0)).any()
-    ):
+    attended = mask.values if mask else None
+    if attended is not None and len(attended) == len(lost) and attended[lost].any():
         return True
     # Otherwise they might be padding, unless the longest row, which has none, ends in one too.
     return bool(
@@ -138,11 +134,9 @@ def _longest_packed(block: Mapping[str, Column], ids: Column, rules: Rules) -> n
         return np.zeros(ids.rows, np.int64)  # on a device, so unknown
     highest = per_row(np.maximum, positions.values, positions.offsets)
     # One row of positions may serve the whole batch, and multimodal models have several for each.
-    return (
-        (highest if positions.rows == ids.rows else np.full(ids.rows, highest.max()))
-        + 1
-        - rules.first_position
-    )
+    if positions.rows != ids.rows:
+        highest = np.full(ids.rows, highest.max())
+    return highest + 1 - rules.first_position
 
 
 def _long_labels(block: Mapping[str, Column], labels: Column | None, rules: Rules) -> Iterator[Offenders]:

@@ -107,7 +107,7 @@ class Reviewer:
         self, review: Review, dataset: Any, fault: Fault, found: Offenders, truncator: Truncator
     ) -> None:
         if fault.kind not in (FaultKind.LONG_INPUTS, FaultKind.LONG_LABELS):
-            return  # only padding goes
+            return  # The cut removes only padding.
         tokens = int(np.sum(found.values - self.rules.limit(fault.kind.side or "inputs").tokens))
         review.warnings.append(messages.describe_cuts_ahead(fault, tokens, review.split, self.rules))
         review.counted_cuts = True
@@ -126,9 +126,8 @@ class Reviewer:
 
     def _has_answer_to_lose(self, row: dict[str, Any], fault: Fault) -> bool:
         names = [*SPAN_COLUMNS, *SUPERVISION_MASKS]
-        if not self.rules.one_label_per_row and (
-            not self.rules.decoder or fault.kind is FaultKind.LONG_LABELS
-        ):
+        cuts_labels = not self.rules.decoder or fault.kind is FaultKind.LONG_LABELS
+        if cuts_labels and not self.rules.one_label_per_row:
             names += LABEL_COLUMNS
         return bool(self.rules.placeholders) or any(name in row for name in names)
 
@@ -144,11 +143,8 @@ class Reviewer:
         return any(found.is_error(self.rules) for found in batch_faults(batch, self.rules))
 
     def _row(self, dataset: Any, index: int) -> dict[str, Any]:
-        return {
-            name: cell
-            for name, cell in read_row(dataset, index).items()
-            if self.used is None or name in self.used
-        }
+        row = read_row(dataset, index)
+        return {name: cell for name, cell in row.items() if self.used is None or name in self.used}
 
 
 def _faults(scanned: scan.Scan) -> list[Fault]:

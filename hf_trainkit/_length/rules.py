@@ -112,7 +112,7 @@ def _vocabularies(core: Any) -> tuple[int | None, int | None]:
         size = getattr(core.config.get_text_config(), "vocab_size", None)
         return size, size
     reads = predicts = None
-    # Models without such a layer say so in either way.
+    # A model without such a layer raises one of these two.
     with suppress(AttributeError, NotImplementedError):
         if found := embedding_in(core.get_input_embeddings()):
             reads = found[1] + getattr(found[0], "num_additional_embeddings", 0)
@@ -126,12 +126,8 @@ def _vocabularies(core: Any) -> tuple[int | None, int | None]:
 
 
 def _token_types(core: nn.Module) -> int | None:
-    tables = (
-        embedding_in(module)
-        for name, module in core.named_modules()
-        if name.endswith("token_type_embeddings")
-    )
-    return max((table[1] for table in tables if table), default=None)
+    holders = (module for name, module in core.named_modules() if name.endswith("token_type_embeddings"))
+    return max((table[1] for table in map(embedding_in, holders) if table), default=None)
 
 
 def _classes(core: Any) -> int | None:

@@ -55,9 +55,8 @@ def _scan_own_inputs(dataset: Any, rules: Rules, own: OwnInputs) -> Scan:
     if own.measure:
         blocks = row_blocks(dataset, everything, PYTHON_SECONDS)
         return _scan_blocks((block(own.measure(rows)) for rows in blocks), rules)
-    tables = stored_blocks(
-        dataset, sorted({name for parts in own.joined for name in parts}), everything, np.inf
-    )
+    columns = sorted({name for parts in own.joined for name in parts})
+    tables = stored_blocks(dataset, columns, everything, np.inf)
     sums = (
         [sum(pc.list_value_length(table[name]).to_numpy() for name in parts) for parts in own.joined]
         for table in tables

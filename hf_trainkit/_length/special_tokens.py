@@ -37,11 +37,8 @@ class SpecialTokens:
     def keep(self, ids: np.ndarray, limit: int, types: np.ndarray | None, may_be_pair: bool) -> np.ndarray:
         """Return the indices of the `limit` tokens that stay, or of more if special tokens leave no room."""
         everything = np.arange(len(ids))
-        if (
-            may_be_pair
-            and self.pair
-            and (cut := self._keep_of_pair(ids, limit, types, self.pair)) is not None
-        ):
+        pair = self.pair if may_be_pair else None
+        if pair and (cut := self._keep_of_pair(ids, limit, types, pair)) is not None:
             return cut
         start, stop = self.text_span(ids)
         room = limit - start - (len(ids) - stop)
@@ -73,18 +70,15 @@ class SpecialTokens:
         if types is not None and pair.second_has_own_type:
             # The text may spell a separator out, but the types change only at the real one.
             changes = start + 1 + np.flatnonzero(np.diff(types[start:]))[:1]
-            places = (
-                places[(places <= changes[0]) & (changes[0] <= places + width)][-1:]
-                if len(changes)
-                else changes
-            )
+            if not len(changes):
+                return None
+            places = places[(places <= changes[0]) & (changes[0] <= places + width)][-1:]
         if len(places) != 1:
             return None
         everything, middle = np.arange(len(ids)), int(places[0])
         first, second = everything[start:middle], everything[middle + width : stop]
-        first_room, second_room = self._share(
-            len(first), len(second), limit - (len(ids) - len(first) - len(second))
-        )
+        special = len(ids) - len(first) - len(second)
+        first_room, second_room = self._share(len(first), len(second), limit - special)
         return np.concatenate(
             [
                 everything[:start],

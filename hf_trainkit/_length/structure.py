@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_trainkit._trainer.model import config_value
+
 _POSITIONS = re.compile(r"^wpe$|pos(ition(s|al)?)?_?(emb|enc|table)|embed_pos")
 # Distances, page coordinates and dropout have such names too.
 _NOT_POSITIONS = re.compile(r"(^|_)(rel|relative|[xyhw]|b?box|2d|visual|drop|dropout)(_|$)")
@@ -32,7 +34,7 @@ def core_model(model: nn.Module) -> nn.Module:
     first = None
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
-            if "input_ids" in forward_arguments(module) or _stack(module, "decoder") is not None:
+            if "input_ids" in forward_arguments(module) or _find_stack(module, "decoder") is not None:
                 return module
             first = first or module
     return first or model
@@ -51,12 +53,12 @@ def forward_arguments(module: nn.Module) -> frozenset[str]:
 
 
 def encoder_and_decoder(model: nn.Module) -> tuple[nn.Module, nn.Module] | None:
-    encoder, decoder = _stack(model, "encoder"), _stack(model, "decoder")
+    encoder, decoder = _find_stack(model, "encoder"), _find_stack(model, "decoder")
     return None if encoder is None or decoder is None else (encoder, decoder)
 
 
-def _stack(model: nn.Module, role: str) -> nn.Module | None:
-    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+def _find_stack(model: nn.Module, role: str) -> nn.Module | None:
+    if not config_value(model, "is_encoder_decoder"):
         return None
     queue = deque([model])
     while queue:

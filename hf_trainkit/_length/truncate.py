@@ -20,7 +20,7 @@ Example = Mapping[str, Any]
 SPAN_COLUMNS = ("start_positions", "end_positions")
 # TRL's collators make labels from these.
 SUPERVISION_MASKS = ("completion_mask", "assistant_masks")
-# They were computed from the whole batch, and would no longer be true.
+# These are computed from the whole batch, so a cut would make them wrong.
 _BATCH_SUMMARIES = ("shift_labels", "cu_seq_lens_q", "logits_to_keep")
 
 _LOST_SPAN = (
@@ -83,9 +83,8 @@ class Truncator:
         ids = _numbers(cells)
         aligned = {name: cell for name, cell in row.items() if self._follows_inputs(name, cell, len(ids))}
         mask = _numbers(aligned["attention_mask"]) if "attention_mask" in aligned else None
-        start, stop = _unpadded(
-            mask != 0 if mask is not None and mask.ndim == 1 else ids != self.special_tokens.pad_id
-        )
+        is_real = mask != 0 if mask is not None and mask.ndim == 1 else ids != self.special_tokens.pad_id
+        start, stop = _unpadded(is_real)
         spans = self._sequences(row, start, stop)
         types = _numbers(aligned["token_type_ids"]) if "token_type_ids" in aligned else None
         kept = [a + self._keep(ids[a:b], limit, _slice(types, a, b), not self.rules.causal) for a, b in spans]
@@ -100,9 +99,8 @@ class Truncator:
         if "position_ids" in aligned:
             # A closing token moves up, and takes the position that it lands on.
             leading = np.concatenate([a + np.arange(len(k)) for (a, _), k in zip(spans, kept, strict=True)])
-            result["position_ids"] = _take(
-                row["position_ids"], _with_padding(leading, start, stop, len(ids), limit)
-            )
+            places = _with_padding(leading, start, stop, len(ids), limit)
+            result["position_ids"] = _take(row["position_ids"], places)
         if _is_packing(row.get("seq_lengths"), stop - start):
             result["seq_lengths"] = _like([len(k) for k in kept], row["seq_lengths"])
         result.update(_moved_answer(row, keep, len(ids)))
@@ -123,9 +121,8 @@ class Truncator:
 
     def _cut_decoder_text(self, row: Example) -> tuple[Example, int]:
         limit = self.rules.decoder.tokens if self.rules.decoder else None
-        main = next(
-            (name for name in (*LABEL_COLUMNS, "decoder_input_ids") if is_sequence(row.get(name))), None
-        )
+        names = (*LABEL_COLUMNS, "decoder_input_ids")
+        main = next((name for name in names if is_sequence(row.get(name))), None)
         if limit is None or main is None or len(row[main]) <= limit:
             return row, 0
         ids = _numbers(row[main])
@@ -236,13 +233,13 @@ def _take(cell: Any, keep: np.ndarray, *, square: bool = False) -> Any:
     return cell[keep][:, keep] if square else cell[keep]
 
 
-def _like(numbers: Any, model: Any) -> Any:
-    if isinstance(model, torch.Tensor):
-        return model.new_tensor(numbers)
-    return np.asarray(numbers, model.dtype) if isinstance(model, np.ndarray | np.generic) else numbers
+def _like(numbers: Any, original: Any) -> Any:
+    if isinstance(original, torch.Tensor):
+        return original.new_tensor(numbers)
+    return np.asarray(numbers, original.dtype) if isinstance(original, np.ndarray | np.generic) else numbers
 
 
-def _stack(cells: list[Any], model: Any) -> Any:
-    if isinstance(model, torch.Tensor):
+def _stack(cells: list[Any], original: Any) -> Any:
+    if isinstance(original, torch.Tensor):
         return torch.stack(cells)
-    return np.stack(cells) if isinstance(model, np.ndarray) and model.dtype != object else cells
+    return np.stack(cells) if isinstance(original, np.ndarray) and original.dtype != object else cells
