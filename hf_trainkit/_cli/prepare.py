@@ -69,9 +69,9 @@ def _was_read(file: Path, paths: list[str]) -> bool:
     """A file inside a zip has the zip as a parent, and a saved dataset is read as a whole folder."""
     read = {part for path in map(Path, paths) for part in (path, *path.parents)}
     in_dataset = not {Path(path).resolve() for path in paths}.isdisjoint(file.resolve().parents)
-    return (in_dataset and file.suffix != ".jsonl") or any(
-        os.path.exists(path) and file.samefile(path) for path in read
-    )
+    if in_dataset and file.suffix != ".jsonl":
+        return True
+    return any(os.path.exists(path) and file.samefile(path) for path in read)
 
 
 def _write(dialogues: Dialogues, output: Path) -> None:

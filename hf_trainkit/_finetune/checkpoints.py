@@ -97,7 +97,7 @@ class Checkpoints:
         return is_empty or self._manifest.owns_all_of(path)
 
     def _may_be_cut_off(self, path: Path) -> bool:
-        """Without a manifest, nothing shows who wrote a checkpoint whose state is lost."""
+        """Return whether an unlisted one may be `finetune`'s own: its state is lost, or has our notes."""
         is_nameless = path.is_dir() and (not read_state(path) or bool(notes_in(path)))
         return is_nameless and path not in self.own().values() and all(map(_is_trainers, sizes_in(path)))
 

@@ -15,6 +15,7 @@ from hf_trainkit._text import counted
 
 logger = get_logger(__name__)
 
+SILENT_ASSISTANT = "The assistant says nothing in these chats. Name who it is with --assistant."
 _DEFAULT_SHARE = 0.1
 _DEFAULT_MOST = 500
 
@@ -48,7 +49,7 @@ def split_dialogues(dialogues: Dataset, share: float | None, train_on: str) -> S
         if size := sum(len(turn["content"]) for turn in turns if train_on in ("all", turn["role"])):
             supervised[key] = supervised.get(key, 0) + size
     if not supervised:
-        raise InputError("The assistant says nothing in these chats. Name who it is with --assistant.")
+        raise InputError(SILENT_ASSISTANT)
 
     held_out = {index for key in _choose(supervised, share) for index in copies[key]}
     train = dialogues.select([index for index in range(len(dialogues)) if index not in held_out])
@@ -71,7 +72,7 @@ def _choose(sizes: dict[bytes, int], share: float | None) -> list[bytes]:
     # Chats differ greatly in length, and one long one must not take most of the text with it.
     room = 2 * (share or _DEFAULT_SHARE) * sum(sizes.values())
     chosen: list[bytes] = []
-    for key in sorted(sizes):  # The order of hashes is a shuffle.
+    for key in sorted(sizes):  # The keys are hashes, so this order is random but fixed.
         if len(chosen) < wanted and sizes[key] <= room:
             chosen.append(key)
             room -= sizes[key]

@@ -50,9 +50,9 @@ class OutputFolder:
             raise InputError(f"--output_dir {self.path} is a file. Name a folder.")
         self._read()
         has_bot = any(matches(name, WEIGHTS) and self._manifest.owns(name) for name in self._manifest.files)
-        is_unfinished = self.checkpoints.own() and not notes_in(self.path).get("finished")
+        notes = notes_in(self.path)
+        is_unfinished = self.checkpoints.own() and not notes.get("finished")
         if has_bot and not (is_unfinished or self._settings.overwrite_output_dir):
-            notes = notes_in(self.path)
             about = f"Talk to it with `hf-trainkit chat {shlex.quote(str(self.path))}`."
             if notes.get("finished") and is_worse(notes["perplexity_before"], notes["perplexity_after"]):
                 about = "It is worse than the model that it started from."
@@ -194,5 +194,5 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
     if "data" in changed:
         return "it was trained on other dialogues"
     if len(changed) > 1 and "--warmup_steps" in changed:
-        changed.remove("--warmup_steps")  # Its default follows the others.
+        changed.remove("--warmup_steps")  # Its default changes with the number of steps, so it is no cause.
     return "; ".join(f"{name} was {old[name]} and is now {new[name]}" for name in changed)

@@ -27,10 +27,9 @@ class SaveOnInterrupt(TrainerCallback):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        can_listen = threading.current_thread() is threading.main_thread()
         # Schedulers send SIGTERM before they take a machine away.
-        signals = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
+        signals = (signal.SIGINT, signal.SIGTERM) if can_listen else ()
         before = {number: signal.signal(number, self._on_signal) for number in signals}
         try:
             with workers_deaf_to_ctrl_c():

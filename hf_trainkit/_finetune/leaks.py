@@ -49,11 +49,11 @@ def find_leaks(model: Any, tokenizer: Any, training: Dataset, max_length: int) -
         return group[0].item.kind != "link", any(place.is_reply for place in group), len(group)
 
     tested = sorted(places.values(), key=risk, reverse=True)[:MOST_STRINGS]
-    prober = _Prober(model, tokenizer, max_length)
+    tester = _LeakTester(model, tokenizer, max_length)
     completed: Counter[str] = Counter()
     for group in tqdm(tested, desc="Testing private strings", leave=False, disable=None):
         chosen = sorted(group, key=lambda place: not place.is_reply)[:_CONTEXTS]
-        if any(prober.completes(training[p.dialogue]["messages"][: p.turn + 1], p.item) for p in chosen):
+        if any(tester.completes(training[p.dialogue]["messages"][: p.turn + 1], p.item) for p in chosen):
             completed[group[0].item.kind] += 1
     return Leaks(len(places), len(tested), {kind: completed[kind] for kind in KINDS if completed[kind]})
 
@@ -70,7 +70,7 @@ def _places(training: Dataset) -> Iterable[_Place]:
         first += len(dialogues)
 
 
-class _Prober:
+class _LeakTester:
     def __init__(self, model: Any, tokenizer: Any, max_length: int) -> None:
         self._model, self._tokenizer, self._max_length = model, tokenizer, max_length
         self._turn_encoder = turn_encoder_of(tokenizer)

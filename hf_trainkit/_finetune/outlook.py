@@ -30,9 +30,7 @@ def warn_of_a_poor_start(dialogues: Dataset, tokenizer: Any, settings: Settings)
     replies = without_system = 0
     for row in dialogues:
         roles = [message["role"] for message in row["messages"]]
-        replies += (
-            len(roles) - roles.count("system") if settings.train_on == "all" else roles.count("assistant")
-        )
+        replies += sum(role != "system" and settings.train_on in ("all", role) for role in roles)
         without_system += roles[0] != "system"
     if replies < _FEWEST_REPLIES:
         logger.warning(
@@ -113,7 +111,7 @@ def _most_checkpoints(args: TrainingArguments, settings: Settings, steps: int) -
     every = args.save_steps if args.save_steps >= 1 else max(args.save_steps * steps, 1)
     saves = math.ceil(args.num_train_epochs if args.save_strategy == "epoch" else steps / every)
     limit = settings.training.get("save_total_limit")
+    if limit is not None and limit <= 0:
+        return saves
     # The best and the newest stay, by default the one before too, and one more is being written.
-    return (
-        saves if limit is not None and limit <= 0 else min(saves, 4 if limit is None else max(limit, 2) + 1)
-    )
+    return min(saves, 4 if limit is None else max(limit, 2) + 1)

@@ -32,14 +32,14 @@ _TIMED_STEPS = 3
 
 
 @contextmanager
-def no_false_alarm(model: Any) -> Iterator[None]:
+def without_false_load_warnings(model: Any) -> Iterator[None]:
     """A tied head is saved as the embeddings, yet Trainer calls it missing from every checkpoint."""
     tied = getattr(model.config, "tie_word_embeddings", False)
 
     def is_news(record: logging.LogRecord) -> bool:
         text = str(record.msg)
         if text.startswith("Could not locate the best model"):
-            return is_main_process()  # It sends the weights to the others.
+            return is_main_process()  # The other ranks get the best weights from the main one.
         return not (tied and "missing keys in the checkpoint model loaded: ['lm_head.weight']" in text)
 
     logger = logging.getLogger("transformers.trainer")
@@ -62,14 +62,8 @@ class ProgressBar(ProgressCallback):
             bar.unit = "step"
             bar.set_description("Training")
 
-    def on_log(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        logs: Any = None,
-        **_: Any,
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
         if (bar := self.training_bar) is not None:
             if "loss" in logs:
                 bar.set_postfix_str(f"loss {logs['loss']:.2f}")

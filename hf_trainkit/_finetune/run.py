@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from datasets import Dataset
 from transformers import ProgressCallback, TrainerCallback, TrainingArguments, set_seed
@@ -36,14 +36,13 @@ from hf_trainkit._finetune.progress import (
     ProgressLines,
     RunNotes,
     TimeEstimate,
-    no_false_alarm,
+    without_false_load_warnings,
 )
 from hf_trainkit._finetune.refusals import write_error, writing
 from hf_trainkit._finetune.review import BotReview
 from hf_trainkit._finetune.settings import (
     Settings,
     check,
-    count_steps,
     default_max_length,
     fit_to_data,
     reports_to_wandb,
@@ -57,14 +56,18 @@ from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._length.callback import SequenceLengthGuardCallback
 from hf_trainkit._log import get_logger
 from hf_trainkit._report.plot import plot_curves, save_figure
+from hf_trainkit._sinks.text import PRIVATE_FOLDER
 from hf_trainkit._trainer.ranks import is_main_process
+from hf_trainkit._trainer.schedule import count_steps
 from hf_trainkit._trainer.stored import stored_state
 from hf_trainkit._trainer.versions import chosen_logging_dir
 
 logger = get_logger(__name__)
 
+T = TypeVar("T")
+
 _SAMPLED_ROWS = 128
-_LOG_FOLDERS = ("runs", "_sample_replies")
+_LOG_FOLDERS = ("runs", PRIVATE_FOLDER)
 
 
 def finetune(settings: Settings, read_dialogues: Callable[[bool], Dataset]) -> Outcome:
@@ -129,7 +132,11 @@ class _Finetuning:
             checkpoint = str(whole[trainer.resumed_step])
             self._args.eval_on_start = False
             on_main(lambda: print(f"Resuming from {checkpoint}", flush=True))
-        with self._interrupt.listening(), transformers_bars(shown=False), no_false_alarm(self._model):
+        with (
+            self._interrupt.listening(),
+            transformers_bars(shown=False),
+            without_false_load_warnings(self._model),
+        ):
             with adapters_under_fsdp(trainer) if self._settings.lora else nullcontext():
                 trainer.train(resume_from_checkpoint=checkpoint)
             return self._finish()
@@ -186,10 +193,9 @@ class _Finetuning:
                 "best checkpoint. Use a folder that they share, or add --load_best_model_at_end false."
             )
         if trainer.pop_callback(ProgressCallback):
+            progress = ProgressBar() if sys.stderr.isatty() else ProgressLines()
             # First, so that its evaluation bar is gone before the others print.
-            trainer.callback_handler.callbacks.insert(
-                1, ProgressBar() if sys.stderr.isatty() else ProgressLines()
-            )
+            trainer.callback_handler.callbacks.insert(1, progress)
         return trainer
 
     def _callbacks(self) -> list[TrainerCallback]:
@@ -216,7 +222,7 @@ class _Finetuning:
             trainer.send_best_weights()
         after = math.nan if self._health.stopped_by else perplexity(trainer, self._scored_rows)
         if not math.isfinite(after):
-            on_main(writing(folder.path)(self._save_history))
+            self._write_on_main(self._save_history)
             return Diverged(state.global_step)
 
         replies = self._replies._transcript(self._replies._sample(trainer))
@@ -233,9 +239,12 @@ class _Finetuning:
             scored_on="validation" if trainer.eval_dataset else "training",
             replies=replies,
             log_dir=chosen_logging_dir(self._args) or str(folder.path / "runs"),
-            picture=on_main(writing(folder.path)(self._save_history)),
+            picture=self._write_on_main(self._save_history),
             spare=on_main(self._spare_folders),
         )
+
+    def _write_on_main(self, write: Callable[[], T]) -> T:
+        return on_main(writing(self._folder.path)(write))
 
     def _spare_folders(self) -> dict[str, int]:
         folder = self._folder
@@ -247,11 +256,11 @@ class _Finetuning:
         self._model.config.use_cache = True  # Trainer turned it off.
         try:
             everywhere(lambda: self._trainer.save_whole_model(folder.staging))
-            on_main(writing(folder.path)(lambda: make_standalone(folder.staging, self._settings)))
+            self._write_on_main(lambda: make_standalone(folder.staging, self._settings))
         except (InputError, ReportedByMain):
             shutil.rmtree(folder.staging, ignore_errors=True)
             raise
-        on_main(writing(folder.path)(folder.put_bot_in_place))
+        self._write_on_main(folder.put_bot_in_place)
 
     def _save_history(self) -> Path | None:
         """Return the picture of the curves, if there is one."""

@@ -13,7 +13,7 @@ from hf_trainkit._dialogue.chatbot import load_model
 from hf_trainkit._dialogue.encode import encode_dialogues
 from hf_trainkit._dialogue.setup import setup_dialogue
 from hf_trainkit._errors import InputError
-from hf_trainkit._finetune.data import Split, dialogue_key, digest_of, split_dialogues
+from hf_trainkit._finetune.data import SILENT_ASSISTANT, Split, dialogue_key, digest_of, split_dialogues
 from hf_trainkit._finetune.leaks import Leaks, find_leaks
 from hf_trainkit._finetune.manifest import notes_in
 from hf_trainkit._finetune.refusals import loading
@@ -61,7 +61,7 @@ class BotOnDisk:
 
         max_length = self._run.get("--max_length") or default_max_length(tokenizer)
         if not (rows := encode_dialogues(dialogues, tokenizer, max_length=max_length)):
-            raise InputError("The assistant says nothing in these chats. Name who it is with --assistant.")
+            raise InputError(SILENT_ASSISTANT)
         if math.isnan(perplexity := perplexity_of(model, rows)):
             raise InputError(
                 f"{self._name} predicts NaN, so its weights are broken. Score an earlier checkpoint, "

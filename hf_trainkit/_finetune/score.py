@@ -151,9 +151,8 @@ def _replies(replier: Replier, prompts: list[Prompt]) -> list[Reply]:
     replies: dict[int, Reply] = {}
     for first in _with_bar(range(0, len(order), _BATCH), "Replying"):
         batch = order[first : first + _BATCH]
-        replies.update(
-            zip(batch, replier.reply([prompts[index] for index in batch], seed=first), strict=True)
-        )
+        said = replier.reply([prompts[index] for index in batch], seed=first)
+        replies.update(zip(batch, said, strict=True))
     return [replies[index] for index in range(len(prompts))]
 
 

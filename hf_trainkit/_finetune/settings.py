@@ -152,13 +152,6 @@ def training_arguments(settings: Settings) -> TrainingArguments:
         raise
 
 
-def count_steps(args: TrainingArguments, rows: int) -> int:
-    if args.max_steps > 0:
-        return args.max_steps
-    per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    return math.ceil(math.ceil(rows / per_step) * args.num_train_epochs)
-
-
 def fit_to_data(args: TrainingArguments, settings: Settings, steps: int, *, validates: bool) -> None:
     """Fill in the defaults that depend on the length of the run, or on the other arguments as parsed."""
     given = settings.training.keys()

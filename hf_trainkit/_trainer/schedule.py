@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sized
 
-from transformers import SchedulerType, Trainer
+from transformers import SchedulerType, Trainer, TrainingArguments
 
 _NO_WARMUP = (SchedulerType.CONSTANT, SchedulerType.REDUCE_ON_PLATEAU)
 
@@ -17,8 +17,14 @@ def planned_steps(trainer: Trainer) -> int | None:
     # GRPO's sampler repeats each prompt, so its rows do not give the steps.
     if not isinstance(rows, Sized) or isinstance(rows, dict) or hasattr(args, "num_generations"):
         return None
-    batches = math.ceil(len(rows) / (args.train_batch_size * args.world_size))
-    return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
+    return count_steps(args, len(rows))
+
+
+def count_steps(args: TrainingArguments, rows: int) -> int:
+    if args.max_steps > 0:
+        return args.max_steps
+    per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return math.ceil(math.ceil(rows / per_step) * args.num_train_epochs)
 
 
 def warmup_steps(trainer: Trainer, steps: int) -> int | None:
