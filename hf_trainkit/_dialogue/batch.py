@@ -16,8 +16,10 @@ _LOSS_ONLY = "loss_only"
 
 
 class DialogueBatch(dict[str, torch.Tensor]):
-    """No Trainer ever calls a collator back, and it may run in a worker. But on its way to the device, a
-    batch is built anew from its own class, in the Trainer's process and on every rank.
+    """A batch that adds the callback to its Trainer, which a collator cannot do from a loader worker.
+
+    On its way to the device, a batch is built anew from its own class, in the Trainer's process and on
+    every rank, so `__init__` runs there.
 
     Programs for 0.1.0 take the key `loss_only` out of a batch. They still can, though no model gets it.
     """
@@ -36,7 +38,8 @@ class DialogueBatch(dict[str, torch.Tensor]):
     def collated(cls, tensors: dict[str, torch.Tensor]) -> "DialogueBatch":
         batch = cls.__new__(cls)
         batch.update(tensors)
-        # A function of the user's may turn this into a plain dict. But one rank may be collating for all.
+        # Join now, in case a function of the user's turns this into a plain dict. Not on several ranks,
+        # where one may be collating for all, and would be the only one to join.
         if not is_distributed():
             batch._join_trainer()
         return batch

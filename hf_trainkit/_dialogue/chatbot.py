@@ -18,7 +18,7 @@ from hf_trainkit._log import get_logger
 
 logger = get_logger(__name__)
 
-# What `generate` takes for "not set". With others it warns when it does not sample.
+# These are the defaults of `generate`. It warns of any other value when it does not sample.
 _GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
 

@@ -57,9 +57,8 @@ def encode_dialogues(
 
     if isinstance(dialogues, Mapping) and "messages" not in dialogues:
         splits = {split: encode(rows, split) for split, rows in dialogues.items()}
-        return (
-            IterableDatasetDict(splits) if isinstance(dialogues, IterableDatasetDict) else DatasetDict(splits)
-        )
+        kind = IterableDatasetDict if isinstance(dialogues, IterableDatasetDict) else DatasetDict
+        return kind(splits)
     return encode(dialogues)
 
 

@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from hf_trainkit._dialogue.alternation import TurnRules
+from hf_trainkit._dialogue.defusing import special_tokens
 from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._trainer.aside import preserved_random_state
@@ -52,6 +53,12 @@ def why_it_cannot_chat(model: Any, tokenizer: Any) -> str | None:
     return None
 
 
+def stop_ids(*configs: Any) -> list[int]:
+    """A config's `eos_token_id` is one id, a list of them or None."""
+    values = [getattr(config, "eos_token_id", None) for config in configs]
+    return [id_ for ids in values for id_ in ([ids] if isinstance(ids, int) else ids or [])]
+
+
 def store_sampling(model: Any) -> None:
     """Write the settings that a chat uses into the generation config, where other programs find them."""
     config = model.generation_config
@@ -77,11 +84,9 @@ class Replier:
         limit = max_length or length_limit(model).tokens
         self.max_new_tokens = min(max_new_tokens, limit // 2) if limit else max_new_tokens
         self._prompt_room = limit - self.max_new_tokens if limit else None
-        ends = model.generation_config.eos_token_id
-        ends = [ends] if isinstance(ends, int) else ends or []
-        special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        ends = stop_ids(model.generation_config)
         # A model that goes on to another speaker's token has finished its own turn.
-        self._stops = {*ends, *special, *tokenizer.all_special_ids}
+        self._stops = {*ends, *special_tokens(tokenizer)}
         # Finished rows go on with this token. Fed its own pad token, GPT-2 would warn of a missing mask.
         pad = getattr(model.config, "pad_token_id", None)
         self._filler = min(set(ends) - {pad} or self._stops)

@@ -1,13 +1,14 @@
 """Choosing and checking the spellings of the speaker and end-of-turn tokens."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import permutations
 from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.defusing import WORD_JOINER, replacements, runs_into, special_tokens
-from hf_trainkit._dialogue.template import DialogueTemplate
+from hf_trainkit._dialogue.template import FORMAT, DialogueTemplate
 from hf_trainkit._errors import InputError
 
 EOL = "<EOL>"
@@ -36,9 +37,7 @@ def plan_template(
             f"Use a spelling in brackets, such as {EOL!r}."
         )
     if present:
-        return DialogueTemplate(
-            speakers, eol, present.bos, present.space, replacements(tokens), present.system
-        )
+        return replace(present, speakers=speakers, defuse=replacements(tokens), format=FORMAT)
     return DialogueTemplate(speakers, eol, _opening(tokenizer), _space(tokenizer), replacements(tokens))
 
 

@@ -49,7 +49,7 @@ class Ranker:
         if not self._model.generation_config.cache_implementation:
             options |= read.cache_option(count)
         replies = list(dict.fromkeys(self._replier.reply([prompt] * count, seed=seed, **options)))
-        # Nothing gains as much from a conversation as an echo of it, or a loop that runs to the limit.
+        # An echo of the conversation, or a loop that runs to the limit, would always seem most relevant.
         said = {message["content"].strip().casefold() for message in prompt.messages}
         sound = [reply for reply in replies if reply.stopped and reply.text.casefold() not in said] or replies
         scores = [rating.relevance for rating in self.rate(read, [reply.text for reply in sound])]

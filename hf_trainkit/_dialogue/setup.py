@@ -8,6 +8,7 @@ from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.defusing import guard_own_template, upgrade_guard
 from hf_trainkit._dialogue.embeddings import related_ids, row_count, start_rows
+from hf_trainkit._dialogue.generation import stop_ids
 from hf_trainkit._dialogue.markers import EOL, PAD, plan_template, spare_token, token_ids
 from hf_trainkit._dialogue.own_template import OwnTemplateEncoder
 from hf_trainkit._dialogue.persona import checked_persona, give_own_template_a_persona
@@ -16,7 +17,7 @@ from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.ranks import is_main_process
-from hf_trainkit._trainer.special_tokens import list_as_special
+from hf_trainkit._trainer.versions import list_as_special
 
 logger = get_logger(__name__)
 
@@ -58,7 +59,7 @@ def setup_dialogue(
         else:
             give_own_template_a_persona(tokenizer, system)
     _configure_generation(model, tokenizer, stops)
-    # encode_dialogues sees only the tokenizer.
+    # encode_dialogues gets no model, so it learns the limit from the tokenizer.
     if limit := length_limit(model).tokens:
         tokenizer.model_max_length = min(limit, tokenizer.model_max_length)
 
@@ -108,8 +109,8 @@ def _install(
 def _without_row(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> list[str]:
     vocabulary, rows = tokenizer.get_vocab(), row_count(model)
     present = DialogueTemplate.of(tokenizer)
-    # A bot's tokenizer with a fresh base model, whose table may have unused rows at the end.
-    if present and vocabulary.get(present.eol) not in _stop_ids(model.config, model.generation_config):
+    # A bot's tokenizer may come with a fresh base model, whose spare rows at the end were never trained.
+    if present and vocabulary.get(present.eol) not in stop_ids(model.config, model.generation_config):
         rows = min(rows, tokenizer.vocab_size)
     return [token for token in tokens if vocabulary.get(token, rows) >= rows]
 
@@ -132,22 +133,17 @@ def _configure_generation(
 ) -> None:
     """Agree with the tokenizer everywhere, so that Trainer finds nothing to rewrite."""
     config, generation = model.config.get_text_config(), model.generation_config
-    present = _stop_ids(generation)
+    present = stop_ids(generation)
     wanted = [id_ for id_ in (*stops, tokenizer.eos_token_id) if id_ is not None]
     if not set(wanted) <= set(present):
         generation.eos_token_id = list(dict.fromkeys(wanted + present))
-    if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in _stop_ids(config):
+    if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in stop_ids(config):
         config.eos_token_id = tokenizer.eos_token_id
     config.pad_token_id = generation.pad_token_id = tokenizer.pad_token_id
     # Otherwise transformers may rebuild it from the model's config, which has one stop id.
     generation._from_model_config = False
     # GPT-2 tells the pipeline to stop 50 tokens from the start of the prompt, which a history soon passes.
     (getattr(config, "task_specific_params", None) or {}).get("text-generation", {}).pop("max_length", None)
-
-
-def _stop_ids(*configs: Any) -> list[int]:
-    values = [getattr(config, "eos_token_id", None) for config in configs]
-    return [id_ for ids in values for id_ in ([ids] if isinstance(ids, int) else ids or [])]
 
 
 def _check_arguments(model: Any, tokenizer: Any, speakers: Any, eol_token: Any) -> None:

@@ -96,7 +96,7 @@ class Windows:
         start, end = self._least_context(replies[done]), replies[done] + 1
         system = self._system if self._size(0, self._system) + self._size(start, end) <= room else 0
         room -= self._size(0, system)
-        # The first row has no reply to repeat, so all that comes before is worth its room.
+        # Later rows repeat earlier turns as context, up to half a row. The first repeats none.
         start = self._reach_back(start, end, room, replies[done], room // 2 if done else room)
         count = 1
         while done + count < len(replies) and self._size(start, replies[done + count] + 1) <= room:

@@ -3,7 +3,7 @@
 import os
 import re
 
-from transformers import TrainingArguments
+from transformers import AddedToken, PreTrainedTokenizerBase, TrainingArguments
 
 
 def chosen_logging_dir(args: TrainingArguments) -> str | None:
@@ -19,3 +19,16 @@ def length_grouping(args: TrainingArguments) -> tuple[str, bool]:
     if (strategy := getattr(args, "train_sampling_strategy", None)) is not None:
         return 'train_sampling_strategy="group_by_length"', strategy not in ("random", "sequential")
     return "group_by_length=True", bool(getattr(args, "group_by_length", False))
+
+
+def list_as_special(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
+    """Put tokens that are already in the vocabulary into `all_special_tokens`."""
+    missing = [token for token in tokens if token not in tokenizer.all_special_tokens]
+    if isinstance(getattr(tokenizer, "extra_special_tokens", None), dict):  # Version 4
+        tokenizer.additional_special_tokens = [*tokenizer.additional_special_tokens, *missing]
+        return
+    # Version 5 saves unnamed ones as a list, on which version 4 fails to load the tokenizer.
+    named: dict[str, str | AddedToken] = {
+        f"special_{tokenizer.convert_tokens_to_ids(token)}_token": token for token in missing
+    }
+    tokenizer._set_model_specific_special_tokens(named)
