@@ -85,9 +85,8 @@ def collect(
                 chats = _chats_among(readings, collection.warnings)
                 collection.skipped += len(readings) - len(chats)
                 if not chats:
-                    empty_handed.append(
-                        _nothing_in(path if isinstance(path, str) else "The dataset", readings)
-                    )
+                    name = path if isinstance(path, str) else "The dataset"
+                    empty_handed.append(_nothing_in(name, readings))
                 for chat in chats:
                     # A zip beside its unpacked folder, or a path given twice.
                     if chat.digest and chat.digest in seen:
@@ -164,13 +163,10 @@ def _read(source: Source, document: Document, digest: str) -> Reading:
 
 
 def _was_meant_as_chat(reading: Reading, document: Document) -> bool:
-    """A broken chat stops the read. A broken file of some other kind is as unrelated as a whole one."""
+    """A broken chat stops the read. A broken file of any other kind is skipped, as a whole one is."""
     source = reading.source
-    if (
-        reading.format
-        or _CHAT_FILE_NAME.fullmatch(source.path.name)
-        or (source.named and document.is_dataset)
-    ):
+    has_chat_name = _CHAT_FILE_NAME.fullmatch(source.path.name)
+    if reading.format or has_chat_name or (source.named and document.is_dataset):
         return True
     if document.suffix not in TEXT_SUFFIXES:
         return False
@@ -216,15 +212,8 @@ def _chats_among(readings: list[Reading], warnings: list[str]) -> list[Reading]:
 
 
 def _html_chat(readings: list[Reading], beside: set[PurePosixPath] | None = None) -> PurePosixPath | None:
-    paths = (reading.source.path for reading in readings)
-    return next(
-        (
-            path
-            for path in paths
-            if _HTML_CHAT_NAME.fullmatch(path.name) and path.parent not in (beside or ())
-        ),
-        None,
-    )
+    pages = (one.source.path for one in readings if _HTML_CHAT_NAME.fullmatch(one.source.path.name))
+    return next((path for path in pages if path.parent not in (beside or ())), None)
 
 
 def _nothing_in(path: str, readings: list[Reading]) -> ChatFormatError:

@@ -138,11 +138,8 @@ class Dialogues:
     def _redacted(self, contents: pa.Array) -> pa.Array:
         if not self._options.redacts:
             return contents
-        mask = (
-            redact_as_first_released
-            if self._options.first_release_masks
-            else partial(redact, words=self._words)
-        )
+        is_old = self._options.first_release_masks
+        mask = redact_as_first_released if is_old else partial(redact, words=self._words)
         masked = pa.array(list(map(mask, contents.to_pylist())), pa.string())
         self.redacted_turns += pc.sum(pc.not_equal(masked, contents)).as_py()
         return masked

@@ -137,11 +137,8 @@ def gather(path: "Data | Iterable[Data]", options: Options, *, progress: bool) -
     for reading in readings:
         drops.update(reading.drops)
     threads = join_parts((thread for reading in readings for thread in reading.threads), drops)
-    roles = (
-        assign_roles(threads, options.assistant)
-        if any(one.counts for one in threads)
-        else [{}] * len(threads)
-    )
+    has_messages = any(one.counts for one in threads)
+    roles = assign_roles(threads, options.assistant) if has_messages else [{}] * len(threads)
     chats = Chats(
         Dialogues(threads, roles, options),
         read,

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 from hf_trainkit._chats.errors import ChatFormatError
 from hf_trainkit._chats.threads import Cast, Thread, all_aliases
-from hf_trainkit._chats.times import DIRECTION_MARKS
+from hf_trainkit._chats.times import WITHOUT_MARKS
 from hf_trainkit._text import counted
 
 USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
@@ -17,7 +17,6 @@ _ROLE_WORDS = {
     **dict.fromkeys(("system", "developer"), SYSTEM),
 }
 _NAMES_LISTED = 30
-_WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
 
 
 def role_named(label: str) -> str | None:
@@ -26,7 +25,7 @@ def role_named(label: str) -> str | None:
 
 def clean_name(name: str) -> str:
     """Drop what cannot be seen or typed: direction marks, odd spaces, a second spelling of an accent."""
-    return " ".join(unicodedata.normalize("NFC", name).translate(_WITHOUT_MARKS).split())
+    return " ".join(unicodedata.normalize("NFC", name).translate(WITHOUT_MARKS).split())
 
 
 def _folded(name: str) -> str:

@@ -15,6 +15,7 @@ from hf_trainkit._chats.options import DATE_ORDERS, column_option, option
 DAY = 86_400
 DIRECTION_MARKS = "\u200b\u200e\u200f\u061c\u202a\u202b\u202c\u2066\u2067\u2068\u2069\ufeff"
 
+WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _MONTH = rf"(?i:(?:{'|'.join(_MONTHS)})[a-z]{{0,6}})"
 _SEPARATOR = rf"[{DIRECTION_MARKS}]?[./\-年月년월]\s?"

@@ -31,9 +31,8 @@ def read(document: Document) -> list[Thread]:
         for number, conversation in enumerate(_conversations(document), 1):  # noqa: B007
             nodes = conversation.get("mapping") or {}
             shown = [node["message"] for node in _shown(nodes, conversation) if node.get("message")]
-            document.drops[Drop.REGENERATED] += sum(
-                bool(node.get("message")) for node in nodes.values()
-            ) - len(shown)
+            written = sum(bool(node.get("message")) for node in nodes.values())
+            document.drops[Drop.REGENERATED] += written - len(shown)
             messages: list[Message] = []
             for message in shown:
                 text = _text(message)

@@ -32,7 +32,7 @@ def read(document: Document) -> list[Thread]:
     blocks = [
         [line.strip().removesuffix(transcript.EOL) for line in block]
         for filled, block in groupby(
-            transcript.turn_lines(document),
+            transcript.turn_lines(document.lines),
             lambda line: bool(line.strip()) and not transcript.DIVIDER.fullmatch(line),
         )
         if filled

@@ -41,11 +41,8 @@ def _key(record: dict[str, Any], keys: Sequence[str]) -> str | None:
 
 
 def is_turn(value: Any) -> bool:
-    if (
-        not isinstance(value, dict)
-        or not (speaker := _key(value, _SPEAKER_KEYS))
-        or not _key(value, _TEXT_KEYS)
-    ):
+    speaker = isinstance(value, dict) and _key(value, _SPEAKER_KEYS)
+    if not speaker or not _key(value, _TEXT_KEYS):
         return False
     # People with times are an app's messages, which a table's reader sorts and joins.
     is_timed = not role_named(str(value[speaker])) and any(map(_TIME_KEY.search, value))
@@ -89,7 +86,7 @@ def _turns(record: Any, document: Document) -> Any:
     return record if holds_turns(record) and isinstance(record, list) else []
 
 
-def unwrapped(document: Document) -> list[Any]:
+def inner_records(document: Document) -> list[Any]:
     """Return the records, from under a key such as "data" if they lie there."""
     for key in _WRAPPERS:
         inner = document.root.get(key)
@@ -100,7 +97,7 @@ def unwrapped(document: Document) -> list[Any]:
 
 
 def _dialogues(document: Document) -> list[Any]:
-    records = unwrapped(document)
+    records = inner_records(document)
     by_id = list(document.root.values())
     is_keyed = records is document.records and all(isinstance(one, dict | list) for one in by_id)
     if is_keyed and not _turns(document.root, document) and any(_turns(one, document) for one in by_id[:20]):

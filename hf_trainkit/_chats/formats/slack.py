@@ -53,9 +53,8 @@ def read(document: Document) -> list[Thread]:
             ):
                 document.drops[Drop.BOT] += 1
             elif not text:
-                document.drops[
-                    Drop.MEDIA if record.get("files") or record.get("attachments") else Drop.EMPTY
-                ] += 1
+                has_media = record.get("files") or record.get("attachments")
+                document.drops[Drop.MEDIA if has_media else Drop.EMPTY] += 1
             else:
                 message = (float(record["ts"]), names.get(record["user"]) or str(record["user"]), text)
                 branches.setdefault(record.get("thread_ts"), []).append(message)

@@ -90,7 +90,7 @@ def _records(document: Document) -> list[Any]:
         document.note_unused(document.root, ("messages",))
         return document.root["messages"]
     by_id = list(document.root.values())
-    return by_id if by_id and all(isinstance(one, dict) for one in by_id) else roles.unwrapped(document)
+    return by_id if by_id and all(isinstance(one, dict) for one in by_id) else roles.inner_records(document)
 
 
 def _keys(records: list[Any]) -> list[str]:

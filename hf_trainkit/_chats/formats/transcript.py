@@ -49,11 +49,7 @@ def labelled(line: str) -> tuple[str, str] | None:
     return None if link_or_time or smiley or len(name.split()) > 5 else (clean_name(name), text.strip())
 
 
-def turn_lines(document: Document) -> list[str]:
-    return _split_at_marks(document.lines)
-
-
-def _split_at_marks(lines: list[str]) -> list[str]:
+def turn_lines(lines: list[str]) -> list[str]:
     """Return the lines, with one for each turn where <EOL> parts several on a line."""
     if not any(EOL in line for line in lines):
         return lines
@@ -61,7 +57,7 @@ def _split_at_marks(lines: list[str]) -> list[str]:
 
 
 def sample(document: Document) -> list[str]:
-    lines = _split_at_marks(document.first_lines[:_LINES_SAMPLED])[:_LINES_SAMPLED]
+    lines = turn_lines(document.first_lines[:_LINES_SAMPLED])[:_LINES_SAMPLED]
     return [line for line in lines if line.strip() and not DIVIDER.fullmatch(line)]
 
 
@@ -188,7 +184,7 @@ def _one_offs_within_turns(document: Document, lines: list[str], speakers: dict[
 
 
 def read(document: Document) -> list[Thread]:
-    lines = turn_lines(document)
+    lines = turn_lines(document.lines)
     names = _names(lines)
     _check_fit(document, lines, names)
     speakers = _speakers(document, lines, names)

@@ -51,7 +51,7 @@ def refusal(document: Document) -> ChatFormatError:
                 "line 1",
             )
         return document.error(f"this is no known chat format. {CONVERT}")
-    first = next(iter(roles.unwrapped(document)), None)
+    first = next(iter(roles.inner_records(document)), None)
     if not first:
         return document.error("the JSON is empty. Export the chat again.")
     fields = first if isinstance(first, dict) else {}

@@ -93,11 +93,8 @@ def matches(document: Document) -> bool:
         return False
     if first.re is _UNCLOSED and not (says_so or ". " in first["date"]):
         return False
-    if (
-        not says_so
-        and len(roles := {role_named(_speaker(one["name"])) for one in headers}) > 1
-        and all(roles)
-    ):
+    roles = {role_named(_speaker(one["name"])) for one in headers}
+    if not says_so and len(roles) > 1 and all(roles):
         return False
     # Under a title it takes more than one dated line, which any chat might quote.
     if title := lines.index(first.string):

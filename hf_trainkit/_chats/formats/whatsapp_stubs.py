@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.threads import Drop
-from hf_trainkit._chats.times import DIRECTION_MARKS
+from hf_trainkit._chats.times import DIRECTION_MARKS, WITHOUT_MARKS
 
 LRM = "\u200e"
 
@@ -99,7 +99,7 @@ _GROUP_EVENT = re.compile(
 )
 _MEDIA_WORD = re.compile(r"(?i)m[eéií]d[iy]|мед[иі]|媒[体體]|メディア|미디어|מדיה|وسائط|πολυμέσ")
 _REPEATS_OF_A_STUB = 3
-_WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
+
 # Arrow searches every message for these at once. What has none of them is typed text as it stands.
 _STOCK = "|".join(
     rf"\Q{phrase}\E" for phrase in sorted({*_DELETED, *_NOTICES, "null", "live location shared"})
@@ -155,11 +155,8 @@ class Stubs:
         typed: dict[tuple[str, bool, bool], str | None] = {}
         for key, count in Counter(suspects).items():
             body, is_flagged, is_group = key
-            text = (
-                Drop.NOTICE
-                if is_group and _GROUP_EVENT.fullmatch(body)
-                else self._typed_text(body, flagged=is_flagged)
-            )
+            is_event = is_group and _GROUP_EVENT.fullmatch(body)
+            text = Drop.NOTICE if is_event else self._typed_text(body, flagged=is_flagged)
             if isinstance(text, Drop):
                 self._document.drops[text] += count
             typed[key] = None if isinstance(text, Drop) else text
@@ -178,7 +175,7 @@ class Stubs:
             if _stock(phrase) in _EDITED or (self._ios and mark and not file):
                 body = body[: edited.start()].rstrip()
         first, _, caption = body.partition("\n")
-        if self._is_media_line(_bare(first.translate(_WITHOUT_MARKS))):
+        if self._is_media_line(_bare(first.translate(WITHOUT_MARKS))):
             return caption.strip() or Drop.MEDIA
         if self._ios and LRM in body:
             caption, _, stub = body.rpartition(LRM)
