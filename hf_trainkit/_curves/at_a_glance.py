@@ -6,7 +6,7 @@ from hf_trainkit._history.meaning import Facts, Meaning
 from hf_trainkit._history.points import CURVE, Point
 
 GROUP = "at_a_glance"  # sorts before "combined"
-_SEEN_AT_ONCE = 2  # With no more metrics than this, "combined" is the glance.
+_SEEN_AT_ONCE = 2  # Up to this many metrics, "combined" shows them all, and no copies are made.
 
 
 class AtAGlance:

@@ -71,7 +71,7 @@ class CurveCallback(Subscriber):
 
     def _before_logging(self, trainer: Trainer) -> None:
         # Gives each evaluation a training point. All ranks must ask alike, since Trainer gathers the loss to
-        # log it, and until now a callback's own log on one rank would have taken the request back.
+        # log it. Any earlier, a callback that logs on one rank would clear that rank's request.
         if trainer.control.should_evaluate or _needs_point(trainer):
             trainer.control.should_log = True
 

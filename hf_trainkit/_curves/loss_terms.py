@@ -29,7 +29,7 @@ _ROUTER_TERM = re.compile(r"aux_loss|z_loss|router")
 
 
 @dataclass
-class _Watch:
+class _TermsSoFar:
     training: TermTotals
     evaluation: TermTotals | None = None
     # A term that the model divides by num_items_in_batch is a part of the step's mean, not a mean itself.
@@ -52,33 +52,33 @@ class LossTermsCallback(Subscriber):
             Hooks.of(trainer).notes.pop(self, None)
 
     def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
-        self._watch(trainer).evaluation = TermTotals(trainer.args.logging_nan_inf_filter)
+        self._so_far(trainer).evaluation = TermTotals(trainer.args.logging_nan_inf_filter)
 
     def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
-        watch = self._watch(trainer)
+        so_far = self._so_far(trainer)
         if trainer.is_in_train and torch.is_grad_enabled() and model_of(trainer).training:
-            return partial(self._see, trainer, watch.training, share_of_step(trainer))
-        if watch.evaluation is not None:
-            return partial(self._see, trainer, watch.evaluation, rows_that_count(trainer))
+            return partial(self._see, trainer, so_far.training, share_of_step(trainer))
+        if so_far.evaluation is not None:
+            return partial(self._see, trainer, so_far.evaluation, rows_that_count(trainer))
         return None
 
     def _training_logs(self, trainer: Trainer) -> dict[str, float]:
-        sums, scale = self._from_all_ranks(trainer, self._watch(trainer).training)
+        sums, scale = self._from_all_ranks(trainer, self._so_far(trainer).training)
         return {
             name: _ratio(each.plain * scale[name] if name in scale else each.weighted, each.weight)
             for name, each in sums.items()
         }
 
     def _evaluation_logs(self, trainer: Trainer) -> dict[str, float]:
-        watch = self._watch(trainer)
-        totals, watch.evaluation = watch.evaluation, None
+        so_far = self._so_far(trainer)
+        totals, so_far.evaluation = so_far.evaluation, None
         sums, scale = self._from_all_ranks(trainer, totals) if totals else ({}, {})
         return {name: _ratio(each.weighted * scale.get(name, 1), each.weight) for name, each in sums.items()}
 
-    def _watch(self, trainer: Trainer) -> _Watch:
+    def _so_far(self, trainer: Trainer) -> _TermsSoFar:
         notes = Hooks.of(trainer).notes
         if self not in notes:
-            notes[self] = _Watch(TermTotals(trainer.args.logging_nan_inf_filter))
+            notes[self] = _TermsSoFar(TermTotals(trainer.args.logging_nan_inf_filter))
         return notes[self]
 
     def _see(self, trainer: Trainer, totals: TermTotals, weight: float, batch: Batch) -> None:
@@ -99,19 +99,19 @@ class LossTermsCallback(Subscriber):
             note_swallowed(error)
             self._warn(f"LossTermsCallback cannot read the model's output ({error!r}).", about="output")
             return
-        watch, args = self._watch(trainer), trainer.args
+        so_far, args = self._so_far(trainer), trainer.args
         is_split = batch.num_items is not None and (devices > 1 or args.gradient_accumulation_steps > 1)
-        if is_split and not terms.keys() <= watch.is_part.keys():
-            watch.undecided = batch._replace(outputs=None, loss=batch.loss.detach())
+        if is_split and not terms.keys() <= so_far.is_part.keys():
+            so_far.undecided = batch._replace(outputs=None, loss=batch.loss.detach())
 
     def _from_all_ranks(self, trainer: Trainer, totals: TermTotals) -> tuple[dict[str, Sums], dict[str, int]]:
         """Return each term's sums, and for those that are parts of a mean, the factor that makes it whole."""
-        watch, sums = self._watch(trainer), dict[str, Sums]()
+        so_far, sums = self._so_far(trainer), dict[str, Sums]()
         for of_rank in gather_between_cpus(totals.read(), trainer.args):
             for name, more in of_rank.items():
                 sums[name] = Sums(*map(sum, zip(sums.get(name, (0, 0, 0)), more, strict=True)))
-        if sums and on_any_rank(watch.undecided is not None, trainer.args):
-            batch, watch.undecided = watch.undecided, None
+        if sums and on_any_rank(so_far.undecided is not None, trainer.args):
+            batch, so_far.undecided = so_far.undecided, None
             hook = unknown_hook(model_of(trainer))
             can_try = not on_any_rank(batch is None or bool(hook) or is_sharded(trainer), trainer.args)
             tried = attempt_together(
@@ -125,9 +125,9 @@ class LossTermsCallback(Subscriber):
                     level=logging.INFO,
                 )
                 tried = {}
-            watch.is_part = {name: not _ROUTER_TERM.search(name) for name in sums} | watch.is_part | tried
+            so_far.is_part = {name: not _ROUTER_TERM.search(name) for name in sums} | so_far.is_part | tried
         devices = devices_sharing_the_count(trainer)
-        return sums, {name: devices for name, is_part in watch.is_part.items() if is_part}
+        return sums, {name: devices for name, is_part in so_far.is_part.items() if is_part}
 
 
 def _parts(trainer: Trainer, batch: Batch) -> dict[str, bool]:

@@ -28,7 +28,7 @@ _NO_EVAL_LOSS, _LOSS_IS_UNSEEN = "no eval loss", "loss is unseen"
 
 
 def tell_of_settings(trainer: Trainer) -> None:
-    warn, evaluates = _voice(trainer), trainer.args.eval_strategy != "no"
+    warn, evaluates = _shared_warner(trainer), trainer.args.eval_strategy != "no"
     if trainer.eval_dataset is not None and not evaluates and not trainer.state.is_hyper_param_search:
         warn(
             'There will be no eval curve: the Trainer has an eval set, but eval_strategy is "no". '
@@ -47,7 +47,7 @@ def first_loss_watcher(trainer: Trainer) -> Callable[[Batch], None] | None:
 
 
 def _tell_of_scaled_loss(trainer: Trainer, batch: Batch) -> None:
-    warn = _voice(trainer)
+    warn = _shared_warner(trainer)
     try:
         factor = known_form(trainer, batch.inputs).factor or measured_form(trainer, batch).factor or 1
         if factor > 1:
@@ -59,16 +59,11 @@ def _tell_of_scaled_loss(trainer: Trainer, batch: Batch) -> None:
 
 def tell_of_missing_loss(trainer: Trainer, logs: Mapping[str, Any]) -> None:
     """Some causes show only in an evaluation, since the collator may add or drop the labels."""
-    prefix = evaluation_prefix(logs)
-    if (
-        not prefix
-        or not prefix.startswith("eval")
-        or f"{prefix}_loss" in logs
-        or trainer.eval_dataset is None
-    ):
+    prefix = evaluation_prefix(logs) or ""
+    if not prefix.startswith("eval") or f"{prefix}_loss" in logs or trainer.eval_dataset is None:
         return
     if post_processes_predictions(trainer):
-        _voice(trainer)(
+        _shared_warner(trainer)(
             "The loss gets no eval curve, because the eval rows carry no labels: Trainer scores answers "
             f"made by post_process_function. For an eval loss, add {_labels(trainer)} to the eval rows.",
             about=_NO_EVAL_LOSS,
@@ -76,7 +71,7 @@ def tell_of_missing_loss(trainer: Trainer, logs: Mapping[str, Any]) -> None:
         )
     # The health check lets scores without a loss pass, unless the model's signature is to blame.
     elif not _has_health_check(trainer) or (_has_scores(logs) and not why_no_eval_loss(trainer)):
-        _voice(trainer)(
+        _shared_warner(trainer)(
             f"Evaluations give no loss, so there is no {prefix}_loss to draw. Trainer computes one only for "
             f"batches that hold {_labels(trainer)}. {EVAL_LOSS_FIX}",
             about=_NO_EVAL_LOSS,
@@ -91,8 +86,8 @@ def _labels(trainer: Trainer) -> str:
     return " and ".join(trainer.label_names or ["labels"])
 
 
-def _voice(trainer: Trainer) -> WarnOnce:
-    """The TensorBoard and the W&B callback share it."""
+def _shared_warner(trainer: Trainer) -> WarnOnce:
+    """The TensorBoard and the W&B callback share it, so that only one of them tells of each pitfall."""
     return Hooks.of(trainer).notes.setdefault(__name__, WarnOnce(__name__))
 
 

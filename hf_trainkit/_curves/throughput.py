@@ -88,9 +88,8 @@ class ThroughputCallback(Subscriber):
                 clock.tokens.add(batch)
 
     def on_step_begin(self, *events: Any, **kwargs: Any) -> None:
-        if (
-            clock := self._clock
-        ) and clock.step_began is None:  # a subclass's loop that draws its own batches
+        # A subclass's loop may draw its own batches, and then `_on_batches` has not started the step.
+        if (clock := self._clock) and clock.step_began is None:
             clock.step_began = perf_counter()
 
     def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
@@ -130,7 +129,7 @@ class ThroughputCallback(Subscriber):
         if clock := self._current(trainer):
             clock.pause_began = perf_counter()
 
-    def _on_evaluation_end(self, prefix: str) -> None:
+    def _on_evaluation_end(self, trainer: Trainer, prefix: str, rows: int) -> None:
         if clock := self._clock:
             clock.spent.evaluation += _end_pause(clock)
 
@@ -230,17 +229,14 @@ def _advice(clock: _Clock, args: TrainingArguments, trainer: Trainer | None) -> 
     spent, remedies = clock.spent, dict[str, float]()
     stepping = spent.compute + spent.data
     if spent.data > _MUCH_WAITING * stepping:
-        remedies[
-            f"To wait less for data, raise dataloader_num_workers (now {args.dataloader_num_workers}) "
-            "or prepare the rows before training."
-        ] = spent.data
+        workers = f"raise dataloader_num_workers (now {args.dataloader_num_workers})"
+        remedies[f"To wait less for data, {workers} or prepare the rows before training."] = spent.data
     if spent.padding_share > _MUCH_PADDING and trainer and (remedy := _padding_remedy(clock, trainer)):
         remedies[f"To compute less padding, {remedy}."] = spent.compute * spent.padding_share
     for rank, seconds in clock.lags.items():
         if seconds > _MUCH_LAG * stepping:
-            remedies[f"The others wait for rank {rank}: look at its device and its share of the data."] = (
-                seconds
-            )
+            remedy = f"The others wait for rank {rank}: look at its device and its share of the data."
+            remedies[remedy] = seconds
     whole = stepping + spent.evaluation + spent.train_sample + spent.saving
     if spent.evaluation > _MUCH_PAUSING * whole:
         remedies["To spend less on evaluation, evaluate less often or on fewer rows."] = spent.evaluation

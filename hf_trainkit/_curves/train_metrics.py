@@ -17,6 +17,7 @@ from hf_trainkit._log import note_swallowed
 from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.events import Events, callbacks_of
 from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.methods import is_library_method
 from hf_trainkit._trainer.ranks import (
     as_only_rank,
     attempt_together,
@@ -25,7 +26,7 @@ from hf_trainkit._trainer.ranks import (
 )
 from hf_trainkit._trainer.run import is_new_evaluation, post_processes_predictions
 from hf_trainkit._trainer.sharding import is_sharded
-from hf_trainkit._trainer.side_evaluation import CannotKeepApart, SideEvaluation, is_library_method, log_aside
+from hf_trainkit._trainer.side_evaluation import CannotKeepApart, SideEvaluation, log_aside
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
 
@@ -33,7 +34,7 @@ _OTHER_WAY = "To get training scores, add some training rows to a dict eval_data
 
 
 @dataclass
-class _Run:
+class _Sampling:
     sample: TrainSample
     first_epoch: float
     obstacle: str = ""  # why nothing is scored
@@ -61,7 +62,7 @@ class TrainMetricsCallback(Subscriber):
         if trainer := self._find_trainer():
             ranks = trainer.args.world_size if trainer.accelerator.split_batches else 1
             sample = TrainSample(self.num_examples, trainer._train_batch_size // ranks, trainer.args)
-            Hooks.of(trainer).notes[self] = _Run(sample, trainer.state.epoch or 0)
+            Hooks.of(trainer).notes[self] = _Sampling(sample, trainer.state.epoch or 0)
         else:
             self._warn("TrainMetricsCallback cannot reach its Trainer. Pass it in Trainer(callbacks=...).")
 
@@ -75,7 +76,7 @@ class TrainMetricsCallback(Subscriber):
             except Exception as error:
                 run.obstacle = _obstacle(error)
 
-    def _on_rows_evaluated(self, trainer: Trainer, prefix: str, rows: int) -> None:
+    def _on_evaluation_end(self, trainer: Trainer, prefix: str, rows: int) -> None:
         if run := Hooks.of(trainer).notes.get(self):
             run.evaluated_rows[prefix] = rows
 
@@ -107,7 +108,7 @@ class TrainMetricsCallback(Subscriber):
             if metrics := self._score(trainer, run, options):
                 log_aside(trainer, metrics)
 
-    def _most_rows(self, trainer: Trainer, run: _Run, options: dict[str, Any]) -> int | None:
+    def _most_rows(self, trainer: Trainer, run: _Sampling, options: dict[str, Any]) -> int | None:
         """Return None until an eval set that has no length has been read once."""
         given = options.get("eval_dataset")
         held_out = trainer.eval_dataset if given is None or isinstance(given, str) else given
@@ -117,7 +118,7 @@ class TrainMetricsCallback(Subscriber):
         sizes = [*map(len, sets)] if all(map(has_length, sets)) else run.evaluated_rows.values()
         return min(self.num_examples, sum(sizes)) if sizes else None
 
-    def _score(self, trainer: Trainer, run: _Run, options: dict[str, Any]) -> dict[str, float]:
+    def _score(self, trainer: Trainer, run: _Sampling, options: dict[str, Any]) -> dict[str, float]:
         """Every rank must get here."""
         evaluation = None if run.obstacle else self._prepare(trainer, run)
         run.obstacle = next(filter(None, gather_between_cpus(run.obstacle, trainer.args)), "")
@@ -135,7 +136,7 @@ class TrainMetricsCallback(Subscriber):
         self._warn(f"TrainMetricsCallback logs nothing, because {run.obstacle}. {_OTHER_WAY}", about="sample")
         return {}
 
-    def _prepare(self, trainer: Trainer, run: _Run) -> SideEvaluation | None:
+    def _prepare(self, trainer: Trainer, run: _Sampling) -> SideEvaluation | None:
         try:
             if not run.sample.batches:
                 raise CannotKeepApart("it has seen no training batches that are alike on all processes")
@@ -151,7 +152,7 @@ class TrainMetricsCallback(Subscriber):
         return evaluation
 
     def _tolerant(
-        self, compute_metrics: Callable[..., Any], trainer: Trainer, run: _Run
+        self, compute_metrics: Callable[..., Any], trainer: Trainer, run: _Sampling
     ) -> Callable[..., Any]:
         self._warn(
             "TrainMetricsCallback calls compute_metrics on training rows too. If that must not happen, as "

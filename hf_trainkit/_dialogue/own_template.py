@@ -4,8 +4,6 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import takewhile
-from operator import eq
 from typing import cast
 
 from jinja2 import TemplateError
@@ -171,4 +169,6 @@ def _in_tokens(characters: Spans, offsets: Spans) -> list[tuple[int, int] | None
 
 def shared_length(one: list[int], other: list[int]) -> int:
     """Return the length of the common beginning."""
-    return sum(takewhile(bool, map(eq, one, other)))
+    return next(
+        (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other))
+    )

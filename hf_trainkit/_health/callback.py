@@ -134,7 +134,7 @@ class TrainingHealthCallback(Looker):
     ) -> None:
         if not (watch := self._watch):
             return
-        # Not in on_train_begin: these looks share one forked worker with the guard's, and it begins there.
+        # These looks share the guard's forked worker. In on_train_begin, they could start it too soon.
         if not watch.has_looked:
             watch.has_looked = True
             if self._compares_splits(state):

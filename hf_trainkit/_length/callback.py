@@ -18,7 +18,7 @@ from hf_trainkit._length.special_tokens import read_special_tokens
 from hf_trainkit._length.truncate import Truncator
 from hf_trainkit._trainer import loaders
 from hf_trainkit._trainer.hooks import Hooks
-from hf_trainkit._trainer.losses import has_own_loss
+from hf_trainkit._trainer.methods import has_own_loss
 from hf_trainkit._trainer.model import model_of
 from hf_trainkit._trainer.notices import notices_of
 from hf_trainkit._trainer.own_inputs import own_inputs
@@ -110,7 +110,7 @@ class SequenceLengthGuardCallback(Looker):
             self._warn_of_unsafe_max_length(model_of(trainer))
             self._reporter.announce([reviewer.review_stored(loaders.dataset_of(loader), split)])
 
-    def _on_evaluation_end(self, prefix: str) -> None:
+    def _on_evaluation_end(self, trainer: Trainer, prefix: str, rows: int) -> None:
         self._reporter.close(_apart_from_training(prefix))
 
     def _guard(

@@ -56,7 +56,7 @@ def model_aside(model: nn.Module, device: torch.device) -> Iterator[None]:
             own = vars(module)
             # FSDP keeps views of its shards among a module's attributes.
             if is_known(type(module)) or own.get("_is_fsdp_managed_module"):
-                # Numbers go with buffers: a dynamic rotary embedding notes the length that its buffer is for.
+                # Keep numbers too: a dynamic rotary embedding notes the length that its buffer is for.
                 stand_ins = {name: value for name, value in own.items() if type(value) in (int, float)}
             else:
                 stand_ins = {name: stand_in(own[name]) for name in own.keys() - _TORCHS_OWN}

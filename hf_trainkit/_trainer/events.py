@@ -46,7 +46,7 @@ class Events(TrainerCallback):
         """A loader was built. This may come on one rank alone."""
 
     def _on_batches(self, trainer: Trainer, batches: list[Any], began: float, waited: float) -> None:
-        """A step's batches were drawn, from `began` by perf_counter. The loader took `waited` seconds."""
+        """A step's batches were drawn. `began` is a perf_counter time, and `waited` the loader's seconds."""
 
     def _before_evaluation(self, trainer: Trainer, options: dict[str, Any]) -> None:
         """`evaluate(**options)` was called, and none of it has run yet. This comes once for all eval sets."""
@@ -61,9 +61,7 @@ class Events(TrainerCallback):
     def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
         """The loop of `evaluate()` or `predict()` is about to start."""
 
-    def _on_evaluation_end(self, prefix: str) -> None: ...
-
-    def _on_rows_evaluated(self, trainer: Trainer, prefix: str, rows: int) -> None:
+    def _on_evaluation_end(self, trainer: Trainer, prefix: str, rows: int) -> None:
         """The loop has ended after this many rows, which for a stream may be this rank's alone."""
 
     def _evaluation_logs(self, trainer: Trainer) -> dict[str, float]:

@@ -210,8 +210,7 @@ def _evaluation_loop(
         dataloader = FirstPassInLockstep(dataloader, _lockstep(trainer, subscribers, dataloader))
     output = loop(dataloader, *args, **kwargs)
     for subscriber in subscribers:
-        subscriber._on_evaluation_end(prefix)
-        subscriber._on_rows_evaluated(trainer, prefix, getattr(output, "num_samples", None) or 0)
+        subscriber._on_evaluation_end(trainer, prefix, getattr(output, "num_samples", None) or 0)
     logs = {f"{prefix}_{k}": v for each in subscribers for k, v in each._evaluation_logs(trainer).items()}
     if logs and isinstance(output.metrics, dict):
         added = {key: value for key, value in logs.items() if key not in output.metrics}
@@ -300,7 +299,7 @@ def _log_evaluate_save(
 ) -> Any:
     for subscriber in subscribers:
         subscriber._before_logging(trainer)
-    # Only here is a log sure to come on every rank, so that the subscribers may ask the other ranks.
+    # This log comes on every rank, unlike a user's own, so the subscribers may use collectives for it.
     if trainer.control.should_log and trainer.state.global_step > trainer._globalstep_last_logged:
         logs = {key: value for each in subscribers for key, value in each._training_logs(trainer).items()}
         Hooks.of(trainer).notes[_WAITING_LOGS] = logs
@@ -342,7 +341,6 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
         _evaluation_loop,
         "_on_evaluation_begin",
         "_on_evaluation_end",
-        "_on_rows_evaluated",
         "_evaluation_logs",
         "_loader_errors",
     ),

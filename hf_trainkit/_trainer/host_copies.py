@@ -33,10 +33,8 @@ class LoadedBatches:
     def __next__(self) -> Any:
         accelerator = self._trainer.accelerator
         # Before an epoch's first batch the active loader is none, or one that somebody left half read.
-        own, active = (
-            self._trainer.callback_handler.train_dataloader,
-            accelerator.gradient_state.active_dataloader,
-        )
+        active = accelerator.gradient_state.active_dataloader
+        own = self._trainer.callback_handler.train_dataloader
         loaders = [own] if own is active else [own, active]
         dispatchers = [each for each in loaders if isinstance(each, DataLoaderDispatcher)]
         movers = [
@@ -49,9 +47,8 @@ class LoadedBatches:
             for loader in movers:
                 stack.enter_context(swapped(loader, device=None))
             for loader in dispatchers:  # These must move a batch themselves, to send it to the other ranks.
-                stack.enter_context(
-                    swapped(loader, _fetch_batches=partial(self._fetch, loader._fetch_batches))
-                )
+                timed = partial(self._fetch, loader._fetch_batches)
+                stack.enter_context(swapped(loader, _fetch_batches=timed))
             batch = next(self._batches)
         loader = accelerator.gradient_state.active_dataloader
         if loader not in dispatchers:

@@ -13,11 +13,12 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 )
 
+from hf_trainkit._trainer.averaging import devices_sharing_the_count
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.hooks import is_stock
 from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.labels import IGNORED
-from hf_trainkit._trainer.losses import has_own_loss
+from hf_trainkit._trainer.methods import has_own_loss, only_libraries_define
 from hf_trainkit._trainer.model import config_value, inner_model
 
 LOSS_FACTOR_FIX = (
@@ -50,10 +51,10 @@ class LossForm(NamedTuple):
 def known_form(trainer: Trainer, batch_keys: Collection[str]) -> LossForm:
     """Return what needs no pass of the model."""
     model: Any = inner_model(trainer)
-    is_theirs = is_librarys(trainer, "compute_loss")
+    is_theirs = only_libraries_define(trainer, "compute_loss")
     # TRL's trainers see to accumulation themselves.
     is_right = is_theirs and not is_stock(trainer, "compute_loss") and not callable(trainer.compute_loss_func)
-    factor = 1 if is_right or not may_be_scaled(trainer, "labels" in batch_keys) else None
+    factor = 1 if is_right or not _may_be_scaled(trainer, "labels" in batch_keys) else None
     shifts = False if "shift_labels" in batch_keys else None
     parts = filter(None, [model.forward, vars(model).get("_loss_function")])
     if not is_theirs or trainer.compute_loss_func is not None or not all(map(is_known, parts)):
@@ -69,7 +70,7 @@ def known_form(trainer: Trainer, batch_keys: Collection[str]) -> LossForm:
 
 def measured_form(trainer: Trainer, batch: Batch) -> LossForm:
     """Compare the loss with the cross-entropies of the logits. This waits for the device."""
-    loss, devices = batch.loss_value(), _devices(trainer)
+    loss, devices = batch.loss_value(), devices_sharing_the_count(trainer)
     items = 0 if batch.num_items is None else torch.as_tensor(batch.num_items).flatten()[0].item()
     steps = accumulated_batches(trainer, batch.num_items is not None)
     # Each way to compute the loss: whether it shifts, its factor, and its value.
@@ -89,7 +90,7 @@ def measured_form(trainer: Trainer, batch: Batch) -> LossForm:
     alignments = {shifts for shifts, _, _ in exact or rough}
     factor = min((times for _, times, _ in exact or rough), default=None)
     factor = factor or _factor_of_a_mean(trainer, batch, steps)
-    if not is_librarys(trainer, "training_step"):  # It may divide the loss itself.
+    if not only_libraries_define(trainer, "training_step"):  # It may divide the loss itself.
         factor = None
     is_sure = len(alignments) == 1
     return LossForm(alignments.pop() if is_sure else None, is_sure or bool(exact) or None, factor)
@@ -121,11 +122,11 @@ def _cross_entropies(trainer: Trainer, batch: Batch) -> Iterator[tuple[bool, flo
 
 
 def _factor_of_a_mean(trainer: Trainer, batch: Batch, steps: int) -> int | None:
-    """Any other loss, such as one with class weights, is a mean if taking one was its last operation."""
+    """For a loss that matches no cross-entropy: it is a plain mean if its graph ends in one."""
     node: Any = batch.loss.grad_fn
     is_multiplied = batch.num_items is not None and trainer.args.average_tokens_across_devices
     if node and is_multiplied and is_stock(trainer, "compute_loss"):
-        node, steps = node.next_functions[0][0], steps * _devices(trainer)
+        node, steps = node.next_functions[0][0], steps * devices_sharing_the_count(trainer)
     # A library's model may weight its terms, but never divides a mean by the accumulation steps.
     is_theirs = not has_own_loss(trainer) and is_known(inner_model(trainer).forward)
     return steps if _is_mean(node, "Add|ToCopy|Div|Mul" if is_theirs else "Add|ToCopy") else None
@@ -155,18 +156,12 @@ def accumulated_batches(trainer: Trainer, has_labels: bool) -> int:
     return trainer.args.gradient_accumulation_steps if adds_up else 1
 
 
-def may_be_scaled(trainer: Trainer, has_labels: bool = True) -> bool:
+def _may_be_scaled(trainer: Trainer, has_labels: bool) -> bool:
     """Return whether a plain mean as the loss would come out too large."""
     counts = has_labels and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)
-    adds_up = accumulated_batches(trainer, has_labels) > 1 and not getattr(
-        trainer, "loss_is_scaled_for_ga", 0
-    )
-    return adds_up or (counts and _devices(trainer) > 1)
-
-
-def _devices(trainer: Trainer) -> int:
-    args = trainer.args
-    return max(args.n_gpu, args.world_size) if args.average_tokens_across_devices else 1
+    is_scaled = getattr(trainer, "loss_is_scaled_for_ga", False)
+    adds_up = accumulated_batches(trainer, has_labels) > 1 and not is_scaled
+    return adds_up or (counts and devices_sharing_the_count(trainer) > 1)
 
 
 def describe_loss_factor(trainer: Trainer, factor: int) -> str:
@@ -198,10 +193,4 @@ def predicts_as_usual(trainer: Trainer) -> bool:
     owner = next(kind for kind in type(trainer).__mro__ if "prediction_step" in vars(kind))
     is_usual = owner in (Trainer, Seq2SeqTrainer) or owner.__name__ == "SFTTrainer"
     generates = getattr(trainer.args, "predict_with_generate", False)
-    return is_usual and not generates and is_librarys(trainer, "prediction_step")
-
-
-def is_librarys(trainer: Trainer, method: str) -> bool:
-    """Return whether only the libraries define this method, in every base class and on the instance."""
-    versions = [vars(kind)[method] for kind in type(trainer).__mro__ if method in vars(kind)]
-    return all(map(is_known, [getattr(trainer, method), *versions]))
+    return is_usual and not generates and only_libraries_define(trainer, "prediction_step")

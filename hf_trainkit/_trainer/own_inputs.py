@@ -33,18 +33,14 @@ def own_inputs(trainer: Trainer) -> OwnInputs | None:
         )
     if "trl" not in libraries:
         return None
-    config = next(
-        (cls for cls in type(args).__mro__ if cls.__module__.startswith("trl.")), type(args)
-    ).__name__
+    configs = (cls for cls in type(args).__mro__ if cls.__module__.startswith("trl."))
+    config = next(configs, type(args)).__name__
     if hasattr(args, "num_generations"):
+        template_options = getattr(trainer, "chat_template_kwargs", None) or {}
         return OwnInputs(
             f"{config}.max_completion_length",
             getattr(args, "max_prompt_length", None),
-            measure=partial(
-                _prompt_lengths,
-                trainer.processing_class,
-                getattr(trainer, "chat_template_kwargs", None) or {},
-            ),
+            measure=partial(_prompt_lengths, trainer.processing_class, template_options),
             generated=getattr(args, "max_completion_length", None) or 1,
             in_batches=False,
         )

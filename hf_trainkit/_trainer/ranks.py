@@ -42,7 +42,7 @@ def highest_vote(vote: int, args: TrainingArguments, seconds: float | None = Non
         return _highest_on_device(vote, args.device)
     votes = torch.tensor([vote], device="cpu")
     options: Any = dist.AllreduceOptions()
-    # Rank 0 may be busy with a checkpoint for far longer than connecting may take.
+    # The group's own timeout is for connecting. Rank 0 may be busy with a checkpoint for far longer.
     options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=seconds or args.ddp_timeout)
     group.allreduce([votes], options).wait()
     return int(votes)

@@ -6,7 +6,7 @@ from transformers import Trainer
 from hf_trainkit._trainer.model import model_of
 
 
-def has_engine(trainer: Trainer) -> bool:
+def _has_engine(trainer: Trainer) -> bool:
     engines = ("is_deepspeed_enabled", "is_fsdp_enabled", "is_fsdp_xla_enabled")
     return any(getattr(trainer, engine, False) for engine in engines)
 
@@ -16,7 +16,7 @@ def is_sharded(trainer: Trainer) -> bool:
     model = model_of(trainer)
     # In some versions of transformers, tensor parallelism leaves plain tensors and only notes its size.
     split = any((vars(module).get("_tp_size") or 1) > 1 for module in model.modules())
-    return has_engine(trainer) or split or any(hasattr(weight, "to_local") for weight in model.parameters())
+    return _has_engine(trainer) or split or any(hasattr(weight, "to_local") for weight in model.parameters())
 
 
 def splits_forward_pass(trainer: Trainer) -> bool:

@@ -15,7 +15,8 @@ from hf_trainkit._trainer.aside import model_aside
 from hf_trainkit._trainer.copies import CannotCopy, Copier, class_attributes
 from hf_trainkit._trainer.events import Events, callbacks_of
 from hf_trainkit._trainer.hooks import Hooks, method_of, overrides
-from hf_trainkit._trainer.known import is_known, unknown_hook
+from hf_trainkit._trainer.known import unknown_hook
+from hf_trainkit._trainer.methods import is_library_method
 from hf_trainkit._trainer.model import is_compiled, model_of
 from hf_trainkit._trainer.ranks import stop_if_another_failed
 from hf_trainkit._trainer.swapping import swapped
@@ -142,12 +143,6 @@ class SideEvaluation:
             options = getattr(trainer, "_gen_kwargs", {})
         if isinstance(twin, Seq2SeqTrainer):
             twin._gen_kwargs = _generation_options(twin, options)
-
-
-def is_library_method(trainer: Trainer, name: str) -> bool:
-    code = getattr(method_of(trainer, name), "__func__", None)
-    module = getattr(code, "__globals__", {}).get("__name__", "")
-    return is_known(code) or module.startswith("sentence_transformers.")
 
 
 def log_aside(trainer: Trainer, metrics: dict[str, float]) -> None:

@@ -36,9 +36,8 @@ def running_trainers() -> Iterator[Trainer]:
     frame = inspect.currentframe()
     while frame is not None:
         # Reading f_locals copies them, so skip the frames that cannot be methods.
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
-            owner := frame.f_locals.get("self"), Trainer
-        ):
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), Trainer):
             yield owner
         frame = frame.f_back
 

@@ -18,7 +18,8 @@ from hf_trainkit._health.setup.overlap import OVERLAP, overlap_looks
 from hf_trainkit._health.setup.rows import SeenRows
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loaders import keeps_order
-from hf_trainkit._trainer.loss_form import LossForm, is_librarys, known_form, measured_form
+from hf_trainkit._trainer.loss_form import LossForm, known_form, measured_form
+from hf_trainkit._trainer.methods import only_libraries_define
 from hf_trainkit._trainer.model import model_of
 from hf_trainkit._trainer.ranks import is_distributed
 from hf_trainkit._trainer.warn_once import WarnOnce
@@ -43,7 +44,9 @@ def examine_setup(trainer: Trainer, tally: Tally) -> list[Finding]:
 
 
 def _has_stock_loader(trainer: Trainer) -> bool:
-    return is_librarys(trainer, "get_train_dataloader") and is_librarys(trainer, "_get_train_sampler")
+    return only_libraries_define(trainer, "get_train_dataloader") and only_libraries_define(
+        trainer, "_get_train_sampler"
+    )
 
 
 def _read(trainer: Trainer) -> SeenRows:

@@ -20,9 +20,9 @@ from hf_trainkit._trainer.loss_form import (
     LOSS_FACTOR_FIX,
     LossForm,
     describe_loss_factor,
-    is_librarys,
     why_no_eval_loss,
 )
+from hf_trainkit._trainer.methods import only_libraries_define
 from hf_trainkit._trainer.model import config_value, inner_model
 
 _TASKS = {
@@ -48,7 +48,9 @@ def setup_of(trainer: Trainer, seen: SeenRows) -> Setup:
         task=task,
         tokens=tokens_of(model, tokenizer),
         # Other code may make the mask itself.
-        needs_mask=is_known(model.forward) and is_librarys(trainer, "compute_loss") and _takes_mask(model),
+        needs_mask=is_known(model.forward)
+        and only_libraries_define(trainer, "compute_loss")
+        and _takes_mask(model),
         vocabularies=vocabularies(model, tokenizer) if keys is None or "input_ids" in keys else None,
         frozen_head=frozen_head_layers(model) if task in (Task.ROWS, Task.TOKENS, Task.SPANS) else None,
         is_shuffled=seen.is_shuffled,
