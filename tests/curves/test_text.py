@@ -26,6 +26,7 @@ def test_text_is_shown_literally_beside_the_curves_if_there_are_any(tmp_path, ot
     assert beside in found
 
 
+@pytest.mark.swallows
 def test_text_that_cannot_be_written_stops_nothing(tmp_path, caplog):
     (tmp_path / "runs").touch()
     _, trainer = watched(twisted("softmax", max_steps=2), tmp_path)
