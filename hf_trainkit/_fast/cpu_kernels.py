@@ -14,7 +14,7 @@ from torch.nn import functional
 # Small enough that the allocator reuses the memory instead of asking the system for new pages.
 _LOGITS_PER_SLICE = 2**21
 # Whether the fused attention takes fewer heads of keys than of queries.
-SHARES_KEYS = torch.torch_version.TorchVersion(torch.__version__) >= (2, 9)
+SHARES_KEYS = torch.torch_version.TorchVersion(torch.__version__) >= "2.9"
 
 
 def apply_to(tensor: torch.Tensor) -> bool:

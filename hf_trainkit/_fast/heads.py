@@ -27,6 +27,7 @@ class SupervisedHead:
         self, parts: Parts, positions: Positions, objective: Objective, device: torch.device, is_check: bool
     ) -> None:
         self._model, self._objective, self._is_check = parts.model, objective, is_check
+        assert parts.head is not None
         self._head: Any = parts.head
         self._forward, self._shape = self._head.forward, positions.predicting.shape
         self.count = len(positions.targets)

@@ -77,7 +77,7 @@ def code_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
     if unknown_global_hook():
         return "a hook on every module would see other tensors. Remove it"
     around = modules_around(wrapped, model)
-    for kind in {*map(type, around), *map(type, modules)}:
+    for kind in {type(part) for part in (*around, *modules)}:
         if not _is_known_class(kind, kind.forward):
             return (
                 f"{kind.__name__} has code of its own, or a patch such as Liger's, which may read the "

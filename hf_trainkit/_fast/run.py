@@ -101,7 +101,8 @@ class FastRun:
             engine = self.engines[name] = Engine(trainer, without_wrappers(wrapped), wrapped)
         if self.timing and not self.timing.packs():
             return None
-        objective, plan = None, None
+        objective: Objective | None = None
+        plan: Pass | str | None = None
         try:
             objective = engine.objective(inputs)
             if not objective.keeps_outputs and self._reader:
