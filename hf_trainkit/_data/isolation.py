@@ -39,6 +39,7 @@ def isolate(keep: int, scratch: str) -> None:
     tempfile.tempdir, sys.dont_write_bytecode = scratch, True
     sys.addaudithook(partial(_refuse_writes, scratch))
     sys.addaudithook(_refuse_contact)
+    _refuse_usual_caches()
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     faulthandler.disable()
@@ -90,6 +91,25 @@ def _protect_shared_memory(libc: ctypes.CDLL) -> None:
                 continue
         if libc.mprotect(place, size, mmap.PROT_READ):
             raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+def _refuse_usual_caches() -> None:
+    """torch.save and SQLite open their files in C, which no audit hook sees."""
+    writer, sqlite = torch._C.PyTorchFileWriter, sys.modules.get("sqlite3")
+
+    def write(file: Any, *args: Any) -> Any:
+        if isinstance(file, str):
+            sys.audit("open", file, "w", os.O_WRONLY)
+        return writer(file, *args)
+
+    def connect_to_read(connect: Any, /, *args: Any, **kwargs: Any) -> Any:
+        connection = connect(*args, **kwargs)
+        connection.execute("PRAGMA query_only = ON")
+        return connection
+
+    vars(torch._C)["PyTorchFileWriter"] = write
+    if sqlite:
+        vars(sqlite)["connect"] = partial(connect_to_read, sqlite.connect)
 
 
 def allow_connections() -> None:

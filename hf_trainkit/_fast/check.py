@@ -33,7 +33,7 @@ _WIDTH, _LENGTHS, _DECODER_WIDTH = 13, (11, 4, 7, 11, 3), 9
 _SHARED, _POISONED = 8, 1
 # Skipped tokens are this loud, so that even weights near zero would let them be heard.
 _FILLER = 8.0
-_OWN_ATTENTION = 'its attention is not PyTorch\'s. Load it with attn_implementation="sdpa" if it has that'
+_OWN_ATTENTION = "its attention is not PyTorch's"
 _DIFFERS = "padding reaches its result"
 
 
@@ -161,10 +161,11 @@ class Check:
         outcome = self._attempt(compare)
         if isinstance(outcome, Exception):
             logger.debug("The route %s with the head %s raises %r.", layout, head, outcome)
-            is_attention = (
-                "RowMask" in str(outcome) or getattr(route.parts.config, "_attn_implementation", "") != "sdpa"
-            )
+            is_sdpa = route.parts.config._attn_implementation == "sdpa"
+            is_attention = "RowMask" in str(outcome) or not is_sdpa
             outcome = _OWN_ATTENTION if is_attention else "its blocks need the batch's own shape"
+            if route.parts.model._supports_sdpa and not is_sdpa:
+                outcome += '. Load it with attn_implementation="sdpa"'
         return self._agree(outcome)
 
     def _padded(self, inputs: dict[str, Any]) -> _Result:

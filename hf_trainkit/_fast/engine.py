@@ -24,6 +24,7 @@ class Engine:
         self.obstacle = run_obstacle(trainer, wrapped)  # holds for the rest of the run
         self._parts: Parts | None = None
         self._routes: dict[object, Route] = {}
+        self._switches: dict[str, bool] = {}
 
     def objective(self, inputs: Mapping[str, Any]) -> Objective:
         model: Any = self.model
@@ -43,6 +44,10 @@ class Engine:
         """Return the pass, or why the batch stays padded. `outermost` is the module that was called."""
         if self.obstacle:
             return self.obstacle
+        if (switches := _switches(self.model.config)) != self._switches:
+            if self._routes and trainer.is_fsdp_enabled:  # A new check would need every rank.
+                return "the model's config has changed during training"
+            self._switches, self._routes = switches, {}
         parts = self._parts = self._parts or Parts(self.model)
         objective = self.objective(inputs)
         obstacle = batch_obstacle(inputs, objective) or code_obstacle(parts, outermost)
@@ -86,3 +91,13 @@ class Engine:
         for padding in Padding if route.is_sharded else ():
             check.choose_layout(padding)
         return route
+
+
+def _switches(config: Any) -> dict[str, bool]:
+    """Return what the check depends on. A coefficient that only changes its size leaves the code the same."""
+    settings = vars(config.get_text_config()) | vars(config)
+    return {
+        name: bool(value)
+        for name, value in settings.items()
+        if isinstance(value, int | float) and name != "use_cache"
+    }

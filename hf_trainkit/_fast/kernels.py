@@ -25,7 +25,7 @@ class Kernels:
     def __init__(self, parts: Parts, on_cpu: bool, is_sharded: bool) -> None:
         self._parts, self._on_cpu = parts, on_cpu
         kinds = {*map(type, parts.modules)}
-        kernels = {kind: _kernel_for(kind, parts.config, on_cpu, is_sharded) for kind in kinds}
+        kernels = {kind: _kernel_for(kind, on_cpu, is_sharded) for kind in kinds}
         found = ((module, kernels[type(module)]) for module in parts.modules)
         self._swaps = [(module, {"forward": partial(kernel, module)}) for module, kernel in found if kernel]
 
@@ -44,7 +44,7 @@ class Kernels:
         return swaps
 
 
-def _kernel_for(kind: type, config: Any, on_cpu: bool, is_sharded: bool) -> Call | None:
+def _kernel_for(kind: type, on_cpu: bool, is_sharded: bool) -> Call | None:
     if kind is NewGELUActivation:
         return _gelu
     if kind is nn.Dropout and on_cpu:
@@ -53,7 +53,7 @@ def _kernel_for(kind: type, config: Any, on_cpu: bool, is_sharded: bool) -> Call
         return None
     if (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear"):
         return _lora
-    if kind.__name__ in _ATTENTIONS and llama_attention.has_stock_helpers(kind, config):
+    if kind.__name__ in _ATTENTIONS:
         return llama_attention.attention_layer
     if kind.__name__ in _NORMS:
         return _rms_norm

@@ -1,27 +1,16 @@
 """The attention layer of Llama and its kin on the flat run, which rotates in two passes and not five."""
 
-import sys
 from typing import Any
 
 import torch
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_trainkit._fast.attention import RowMask, attend
-from hf_trainkit._trainer.known import is_known
-
-
-def has_stock_helpers(kind: type, config: Any) -> bool:
-    """The layer calls these by name, and a patch such as Liger's replaces them."""
-    helpers = [
-        getattr(sys.modules[kind.__module__], name) for name in ("apply_rotary_pos_emb", "rotate_half")
-    ]
-    is_sdpa = config._attn_implementation == "sdpa"
-    return is_sdpa and all(map(is_known, (*helpers, ALL_ATTENTION_FUNCTIONS["sdpa"])))
 
 
 def attention_layer(layer: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
     mask = kwargs.get("attention_mask")
-    if args or not isinstance(mask, RowMask):
+    # Flash attention takes a sliding window apart from the mask.
+    if args or not isinstance(mask, RowMask) or layer.config._attn_implementation != "sdpa":
         return type(layer).forward(layer, *args, **kwargs)
     hidden = kwargs["hidden_states"]
     query, key, value = (

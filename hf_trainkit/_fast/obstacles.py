@@ -1,5 +1,6 @@
 """What keeps a run or a batch on the padded path. Each reason completes "..., because"."""
 
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from types import FunctionType, MethodType
@@ -11,6 +12,8 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import PreTrainedModel, Trainer
 from transformers.loss import loss_utils
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_trainkit._fast.parts import CHECKPOINTERS, Parts, has_hooks, modules_of
 from hf_trainkit._fast.positions import Objective
@@ -27,6 +30,11 @@ _UNDERSTOOD = {
 }
 # A batch that its collator has flattened has these in place of a mask. Only its logits are left to skip.
 _FLATTENED = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+# What transformers' models import functions from, beside the libraries whose code is known.
+_IMPORTED = sys.stdlib_module_names | {
+    *("causal_conv1d", "einops", "fla", "flash_attn", "huggingface_hub", "mamba_ssm", "numpy", "scipy"),
+    *("timm", "torchvision", "typing_extensions"),
+}
 # Their modules take statistics over all of a batch, padding included.
 _QUANTISERS = "torch.ao."
 
@@ -77,7 +85,8 @@ def code_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
     if unknown_global_hook():
         return "a hook on every module would see other tensors. Remove it"
     around = modules_around(wrapped, model)
-    for kind in {type(part) for part in (*around, *modules)}:
+    kinds = {type(part) for part in (*around, *modules)}
+    for kind in kinds:
         if not _is_known_class(kind, kind.forward):
             return (
                 f"{kind.__name__} has code of its own, or a patch such as Liger's, which may read the "
@@ -88,6 +97,8 @@ def code_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
             return f"a hook on {type(part).__name__} would see other tensors. Remove it"
         if "forward" in vars(part) and not _has_known_forward(part, part is model or part in around):
             return f"the forward of {type(part).__name__} was replaced, as by Liger. Leave that patch out"
+    if name := _replaced_helper(kinds, parts.config._attn_implementation):
+        return f"{name} is not transformers' own, and would get all rows as one. Leave that patch out"
     # Asking a model that has no loss function for one makes transformers warn.
     has_function = getattr(model, "loss_type", None) in loss_utils.LOSS_MAPPING or "_loss_function" in vars(
         model
@@ -98,6 +109,24 @@ def code_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
     if parts.config.output_hidden_states or parts.config.output_attentions:
         return "the model is set to return hidden states or attentions. Switch that off in its config"
     return None
+
+
+def _replaced_helper(kinds: set[type[nn.Module]], attention: str) -> str | None:
+    """Layers call functions by name, from their own file and from transformers' tables."""
+    files = {kind.__module__ for kind in kinds if kind.__module__.startswith("transformers.models.")}
+    helpers = [
+        (f'the attention "{attention}"', ALL_ATTENTION_FUNCTIONS.get(attention)),
+        (f'the mask for "{attention}"', ALL_MASK_ATTENTION_FUNCTIONS.get(attention)),
+        *(each for file in files for each in vars(sys.modules[file]).items()),
+    ]
+    return next((name for name, each in helpers if callable(each) and not _is_stock_helper(each)), None)
+
+
+@lru_cache(maxsize=1024)
+def _is_stock_helper(helper: Any) -> bool:
+    helper = helper.__wrapped__ if hasattr(helper, "cache_info") else helper
+    package = (getattr(getattr(helper, "func", helper), "__module__", None) or "").partition(".")[0]
+    return isinstance(helper, type) or package in _IMPORTED or is_known(helper)
 
 
 def modules_around(wrapped: nn.Module, model: nn.Module) -> list[nn.Module]:

@@ -35,6 +35,8 @@ class Timing:
         self._choice: dict[str, Any] = stored_state(state, OWNER)
         self._samples: list[Sample] = []
         self._batches = 0
+        # A step's last batch also reduces the gradients, so each step begins with the other path.
+        self._steps = self._batches_in_step = 0
         self._bytes_per_token = 0.0
         self._under_way: tuple[bool, int, int, int] | None = None
         self._timed: tuple[float, int] | None = None
@@ -58,7 +60,9 @@ class Timing:
         if self._under_way is None:
             needs = padded * (self._bytes_per_token + vocabulary * _BYTES_PER_LOGIT)
             is_packed = (
-                self._batches % 2 == 1 or not self._bytes_per_token or 1.25 * needs > free_bytes(self._device)
+                (self._steps + self._batches_in_step) % 2 == 1
+                or not self._bytes_per_token
+                or 1.25 * needs > free_bytes(self._device)
             )
             self._under_way = is_packed, padded, packed, head_bytes * is_packed
         return self._under_way[0]
@@ -73,7 +77,7 @@ class Timing:
 
     @contextmanager
     def around_step(self) -> Iterator[None]:
-        self._batches, self._timed = self._batches + 1, None
+        self._batches, self._batches_in_step, self._timed = self._batches + 1, self._batches_in_step + 1, None
         yield
         if self._timed and self._under_way:
             synchronize(self._device)
@@ -86,6 +90,7 @@ class Timing:
 
     def decide(self) -> str | None:
         """Call it on every rank after each step. Return a sentence once the choice is made."""
+        self._steps, self._batches_in_step = self._steps + 1, 0
         if not self.is_open or self._batches < _WARM_UP_BATCHES + _TIMED_BATCHES:
             return None
         ranks = gather_between_cpus(self._samples, self._args)

@@ -8,9 +8,11 @@ import os
 import random
 import select
 import socket
+import sqlite3
 import sys
 import tempfile
 import threading
+from contextlib import closing
 from functools import cached_property, partial
 
 import numpy as np
@@ -126,6 +128,24 @@ def cache_on_disk(folder):
     return read
 
 
+def cache_of_tensors(folder):
+    def read(index):
+        if not (file := folder / f"{index}.pt").exists():
+            torch.save(torch.randint(64, ()), file)
+        return with_token(index, torch.load(file))
+
+    return read
+
+
+def visits_in_a_database(folder):
+    def read(index):
+        with closing(sqlite3.connect(folder / "visits.db", isolation_level=None)) as database:
+            database.execute("CREATE TABLE IF NOT EXISTS visits (row)")
+            return with_token(index, database.execute("INSERT INTO visits VALUES (?)", [index]).lastrowid)
+
+    return read
+
+
 def file_that_is_used_up(folder):
     (file := folder / "once").touch()
 
@@ -175,7 +195,17 @@ def test_rows_with_state_are_read_and_training_gets_the_same(tmp_path, source, c
 @pytest.mark.swallows
 @pytest.mark.parametrize(
     "source",
-    [shared_counter, writable_map, connection, cache_on_disk, file_that_is_used_up, own_thread, crash],
+    [
+        shared_counter,
+        writable_map,
+        connection,
+        cache_on_disk,
+        cache_of_tensors,
+        visits_in_a_database,
+        file_that_is_used_up,
+        own_thread,
+        crash,
+    ],
 )
 def test_a_look_that_would_reach_the_parent_steps_aside(tmp_path, source, caplog, monkeypatch):
     monkeypatch.setattr(forked, "IDLE_SECONDS", 0.2)

@@ -7,7 +7,6 @@ import torch
 import transformers
 from torch.nn import functional
 from torch.utils import checkpoint
-from transformers.models.llama import modeling_llama
 
 from hf_trainkit._fast import cpu_attention, cpu_kernels, kernels, llama_attention, packing
 from tests.support.architectures import (
@@ -103,11 +102,6 @@ def test_each_listed_family_gets_the_attention_and_lora_kernels_and_stays_exact(
     assert calls
 
 
-def test_a_patched_rotation_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda query, key, *_: (query, 2 * key))
-    assert route_of(assert_same_training(tmp_path, partial(tiny, "llama")))[0] == "FLAT"
-
-
 def test_selective_checkpointing_stays_padded(tmp_path, caplog):
     contexts = partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     options = {"use_reentrant": False, "context_fn": contexts}
@@ -157,5 +151,5 @@ def test_each_listed_layer_computes_what_its_kernel_does(name):
     layer, hidden = kind(config if name.endswith("MLP") else 64), 30 * torch.randn(2, 5, 64)
     for weight in layer.parameters():
         torch.nn.init.normal_(weight)
-    found, expected = kernels._kernel_for(kind, config, True, False)(layer, hidden), layer(hidden)
+    found, expected = kernels._kernel_for(kind, True, False)(layer, hidden), layer(hidden)
     assert (found - expected).norm() < 1e-5 * expected.norm()

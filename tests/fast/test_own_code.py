@@ -15,6 +15,8 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 from transformers.loss import loss_utils
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 
 from hf_trainkit._fast import cpu_kernels
 from tests.support.architectures import (
@@ -235,3 +237,39 @@ def test_narrow_ids_and_a_mask_of_flags_are_fine(tmp_path):
 
     trainer = assert_same_training(tmp_path, partial(tiny, "llama"), parts={"data_collator": narrow})
     assert min(skipped(trainer)) > 0.1
+
+
+class AtStepTwo(TrainerCallback):
+    def __init__(self, monkeypatch, change):
+        self.monkeypatch, self.change = monkeypatch, change
+
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        self.monkeypatch.undo()
+        if state.global_step:
+            self.change(self.monkeypatch, model)
+
+
+def rotate_otherwise(monkeypatch, model):
+    monkeypatch.setattr(modeling_llama, "rotate_half", partial(lambda by, heads: heads.roll(by, -1), 1))
+
+
+def attend_otherwise(monkeypatch, model):
+    def attend(layer, query, *args, _stock=ALL_ATTENTION_FUNCTIONS["sdpa"], **kwargs):
+        return _stock(layer, query * (1 + (query.shape[2] > 50)), *args, **kwargs)
+
+    monkeypatch.setitem(type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", attend)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [(rotate_otherwise, "rotate_half"), (attend_otherwise, '"sdpa"')]
+)
+def test_a_function_that_the_layers_call_may_be_replaced_late(tmp_path, monkeypatch, caplog, change, name):
+    parts = {"callbacks": [AtStepTwo(monkeypatch, change)]}
+    assert skipped(assert_same_training(tmp_path, partial(tiny, "llama"), parts=parts))[0] > 0
+    assert f"{name} is not transformers' own" in caplog.text
+
+
+def test_a_setting_that_is_switched_on_late_gets_a_new_check(tmp_path, monkeypatch):
+    callback = AtStepTwo(monkeypatch, lambda _, model: setattr(model.config, "final_logit_softcapping", 0.5))
+    build = partial(tiny, "gemma3_text", final_logit_softcapping=None)
+    assert route_of(assert_same_training(tmp_path, build, parts={"callbacks": [callback]}))[1] == "SUPERVISED"

@@ -62,3 +62,11 @@ def test_batches_of_other_sizes_and_a_compilation_do_not_mislead():
     assert timing._packed_over_padded([*samples, timing.Sample(False, 500, 60_000, 500)]) == pytest.approx(
         (1.2, 1)
     )
+
+
+def test_both_paths_get_their_share_of_the_batches_that_reduce_the_gradients(tmp_path, monkeypatch):
+    turns = simulated_device(monkeypatch, 0.7, 0.5)
+    trainer_for(
+        tmp_path, llama(), fast=True, **LONG | {"max_steps": 14}, gradient_accumulation_steps=2
+    ).train()
+    assert sum(turns[::2]) == sum(turns[1::2]) == 7
