@@ -57,6 +57,8 @@ def main(argv: list[str]) -> int:
     except OSError as error:
         raise FileError(f"Cannot write {options.output}: {error.strerror}. Give -o another path.") from error
     print(f"Wrote {printable(str(options.output))}")
+    if figure.verdict:
+        print(printable(figure.verdict))
     if figure.left_out:
         print(printable(f"{figure.left_out} Choose the panels with --metrics."))
     return 0

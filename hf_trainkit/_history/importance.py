@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from hf_trainkit._history.meaning import Meaning, RunKind, higher_is_better
@@ -16,6 +16,11 @@ _OF_KIND = {
 }
 _OVERALL = re.compile(r"overall|macro|micro|weighted|average|avg|total", re.I)
 _STATISTIC = re.compile(r"(^|[_/])(min|max|std|number|support|time|lr)($|[_/])|^(logits|clip_ratio)/")
+_SCORE_LAST = re.compile(
+    r"(?P<name>.+)[_/](?P<score>f1|f1-score|precision|recall|accuracy|acc|iou|number|support)"
+)
+_SCORE_FIRST = re.compile(r"(?P<score>iou|accuracy|acc|f1|precision|recall|dice|map|mar)[_/](?P<name>.+)")
+_CLASS_SCORES = "f1 f1-score iou dice map mar accuracy acc precision recall number support"  # best first
 _FAMILY = 4  # so many metrics with one ending, such as "f1", are taken to be one for each class
 
 
@@ -43,12 +48,18 @@ def key_metrics(meaning: Meaning) -> list[str]:
     return [name for name in ("loss", *(judged or _OF_KIND.get(meaning.kind, ()))[:1]) if name in logged]
 
 
+def leading_metrics(meaning: Meaning) -> list[str]:
+    """Return the key metrics, less a loss that says nothing."""
+    keys = key_metrics(meaning)
+    return [name for name in keys if name != "loss" or meaning.kind is not RunKind.REINFORCEMENT] or keys
+
+
 def choose_metrics(meanings: Sequence[Meaning], most: int) -> Choice:
     lines: dict[str, list[Series]] = defaultdict(list)
     for line in (line for meaning in meanings for line in meaning.history if line.group == CURVE):
         lines[line.metric].append(line)
-    keys = [name for meaning in meanings for name in key_metrics(meaning)]
-    first = ["loss", *keys, *(name for meaning in meanings for name in _OF_KIND.get(meaning.kind, ()))]
+    keys = [name for meaning in meanings for name in leading_metrics(meaning)]
+    first = [*keys, *(name for meaning in meanings for name in _OF_KIND.get(meaning.kind, ())), "loss"]
     constant = [name for name in lines if name not in keys and _is_constant(lines[name], len(meanings))]
     per_class = _per_class(lines).difference(first)
 
@@ -77,19 +88,23 @@ def _is_constant(lines: list[Series], runs: int) -> bool:
     return all(len({value for line in group for value in line.values}) == 1 for group in groups)
 
 
-def _per_class(names: Iterable[str]) -> set[str]:
-    def family(name: str) -> str:
-        if _OVERALL.search(name):
-            return ""
-        if ending := re.fullmatch(
-            r".+[_/](f1|f1-score|precision|recall|accuracy|acc|iou|number|support)", name
-        ):
-            return f"_{ending[1]}"
-        if start := re.fullmatch(r"(iou|accuracy|acc|f1|precision|recall|dice|map|mar)[_/].+", name):
-            return f"{start[1]}_"
-        numbered = re.fullmatch(r"(.+?)[_/@]?\d+", name)
-        return numbered[1] if numbered else ""
+def class_scores(names: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """Return the class and the score of each metric such as "PER_f1", the most telling score first."""
+    matches = (_SCORE_LAST.fullmatch(name) or _SCORE_FIRST.fullmatch(name) for name in names)
+    found = [match for match in matches if match and not _OVERALL.search(match[0])]
+    sizes = Counter((match.re, match["score"]) for match in found)
+    # Two classes are enough where each has the three scores that a classification report gives.
+    in_report = Counter(match["name"] for match in found)
+    reported = [name for name, scores in in_report.items() if scores >= 3]
+    return {
+        match[0]: (match["name"], match["score"])
+        for match in sorted(found, key=lambda match: _CLASS_SCORES.split().index(match["score"]))
+        if sizes[match.re, match["score"]] >= _FAMILY or (match["name"] in reported and len(reported) > 1)
+    }
 
-    families = {name: family(name) for name in names}
+
+def _per_class(names: Collection[str]) -> set[str]:
+    numbered = (re.fullmatch(r"(.+?)[_/@]?\d+", name) for name in names if not _OVERALL.search(name))
+    families = {match[0]: match[1] for match in numbered if match}
     sizes = Counter(families.values())
-    return {name for name, kind in families.items() if kind and sizes[kind] >= _FAMILY}
+    return {name for name, family in families.items() if sizes[family] >= _FAMILY}.union(class_scores(names))

@@ -1,5 +1,6 @@
 """A run's settings, cut down to what is safe to send to anyone: no secret, no folder and no free text."""
 
+import hashlib
 import io
 import json
 import os
@@ -7,7 +8,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from hf_trainkit._log import get_logger
@@ -16,6 +17,8 @@ logger = get_logger(__name__)
 
 OWNER = "settings"  # the key of the record in a checkpoint
 SettingTexts = dict[str, str]
+WITHHELD = "withheld"  # how the text of a setting begins if it only stands for the value
+MODEL_PATH = "model_path"
 
 _SECRET = re.compile(
     r"(^|[._-])(token|key|apikey|auth\w*|pin|pwd?|pass|bearer|cookie)($|\.)|secret|passw|credential", re.I
@@ -25,6 +28,12 @@ _PRIVATE = re.compile(
     r"|label2id|_specific_params)($|\.)|(^|\.)(push_to_)?hub_|trackio|distributed_state",
     re.I,
 )
+# These say where a run is kept, and so differ between any two.
+_OF_THE_PLACE = re.compile(
+    r"(^|\.)_|^(output_dir|logging_dir|run_name|project|resume_from_checkpoint|distributed_state)$"
+    r"|^(push_to_)?hub_|trackio|base_model_name_or_path"
+)
+_HOME = re.compile(r"[/\\]+(home|Users)[/\\]+[^/\\\"]+")
 # Of text, only a choice such as "cosine" or "adamw_torch" is kept. Anything else may be private.
 _CHOICE = re.compile(
     r"(^|[._])(d?type|strategy|optim|mode|act|activation|function|backend|level|implementation|modules"
@@ -35,6 +44,7 @@ _KEY = re.compile(r"[\w.-]{1,80}")
 _NAME = re.compile(r"[\w.-]{1,80}(/[\w.-]{1,80})?")
 _NAMES = {"model", "metric_for_best_model"}
 _TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,})")
+_CREDENTIAL = re.compile(rf"{_TOKEN.pattern}|://|secret|passw|(pwd|pass|token|key)\W*[=:]", re.I)
 _FOLDERS = re.compile(r"(?<![\w.:/)\]])(?:~|[A-Za-z]:)?[/\\](?:[^\s/\\\"'`,;:]+[/\\])+")
 _LONGEST_LIST = 12
 _LARGEST_FILE = 2**22
@@ -61,13 +71,16 @@ def shareable(values: Mapping[str, Any]) -> SettingTexts:
 def live_settings(trainer: Any) -> SettingTexts:
     model = trainer.model
     adapters = getattr(model, "peft_config", None)
+    config = _as_dict(getattr(model, "config", None))
+    # The first step or saving fills these in, so a run would seem to differ from its own checkpoint.
+    unsettled = {"architectures", *(key for key in ("dtype", "problem_type") if config.get(key) is None)}
     values = trainer.args.to_dict() | {
         "model": _name_of(model),
         "processes": trainer.args.world_size,
-        "config": _as_dict(getattr(model, "config", None)),
+        "config": {key: value for key, value in config.items() if key not in unsettled},
         "adapter": _as_dict(next(iter(adapters.values()), None) if isinstance(adapters, dict) else None),
     }
-    return shareable(values)
+    return _with_withheld(values | _model_path(_source_of(model)))
 
 
 def saved_settings(folders: list[Path]) -> SettingTexts:
@@ -85,8 +98,51 @@ def saved_settings(folders: list[Path]) -> SettingTexts:
                 values |= {group: dict(json.loads(file.read_bytes()))} if group else _arguments(file)
             except Exception as error:  # A damaged pickle can raise anything.
                 logger.warning("%s cannot be read (%s), so its settings are left out.", file, error)
-    kinds = values.get("config", {}).get("architectures")
-    return shareable(({"model": kinds[0]} if isinstance(kinds, list) and kinds else {}) | values)
+    adapter, config = values.get("adapter", {}), values.get("config", {})
+    source = str(adapter.get("base_model_name_or_path") or config.get("_name_or_path") or "")
+    return _with_withheld(values | {"model": _short_name(source)} | _model_path(source) if source else values)
+
+
+def _with_withheld(values: Mapping[str, Any]) -> SettingTexts:
+    shared = shareable(values)
+    return shared and dict(_withheld(values, _scrubbed(values), "")) | shared
+
+
+def _withheld(values: Mapping[str, Any], kept: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    """Stand for each value that is left out by one byte, which shows a change but cannot give the value back.
+
+    Nothing that looks like a secret goes into it, and neither does the name of a home folder.
+    """
+    for key, value in values.items():
+        name, inner = f"{prefix}{key}", kept.get(str(key))
+        if _SECRET.search(name) or _OF_THE_PLACE.search(name) or not _is_safe(name, _KEY):
+            continue
+        if isinstance(inner, dict) and isinstance(value, Mapping):
+            if name in ("config", "adapter"):
+                yield from _withheld(value, inner, f"{name}.")
+                continue
+            # The keys of any other mapping may be the user's text, so they are not named.
+            value = {
+                k: item for k, item in value.items() if str(k) not in inner and not _SECRET.search(str(k))
+            }
+            if not value:
+                continue
+        elif str(key) in kept:
+            continue
+        if (text := _as_text(value)) is not None:
+            digest = hashlib.sha256(_HOME.sub("~", text).encode(errors="replace")).hexdigest()[:2]
+            yield name, f"{WITHHELD} {digest}"
+
+
+def _as_text(value: Any) -> str | None:
+    """Return the same for a live value and a saved one, or None if it is no plain data or may be a secret."""
+    if isinstance(value, Mapping):
+        value = sorted(([f"{key}=", item] for key, item in value.items()), key=lambda pair: pair[0])
+    if isinstance(value, list | tuple | set):
+        texts = [_as_text(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
+        return None if None in texts else repr(texts)
+    is_plain = isinstance(value, str | int | float | Path | None)
+    return str(value) if is_plain and not _CREDENTIAL.search(str(value)) else None
 
 
 def _as_dict(config: Any) -> dict[str, Any]:
@@ -95,9 +151,22 @@ def _as_dict(config: Any) -> dict[str, Any]:
 
 def _name_of(model: Any) -> str:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    source = str(getattr(getattr(model, "config", None), "_name_or_path", None) or "")
-    is_local = os.path.isabs(source) or os.path.exists(source)
-    return (Path(source).name if is_local else source) or type(inner).__name__
+    return _short_name(_source_of(model)) or type(inner).__name__
+
+
+def _source_of(model: Any) -> str:
+    return str(getattr(getattr(model, "config", None), "_name_or_path", None) or "")
+
+
+def _short_name(source: str) -> str:
+    """Return a name on the Hub as it is, and of a folder its last part, unless that is a user's name."""
+    if _NAME.fullmatch(source) and not source.startswith(".") and not os.path.exists(source):
+        return source
+    return "" if "://" in source else PureWindowsPath(_HOME.sub(".", source)).name
+
+
+def _model_path(source: str) -> dict[str, str]:
+    return {MODEL_PATH: source} if source else {}
 
 
 def _scrubbed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

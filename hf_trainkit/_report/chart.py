@@ -1,123 +1,174 @@
-"""The geometry of one chart of the page, in percent of its box, so that it fits any width with no script."""
+"""The first view of one chart, in percent of its box, so that it fits any width with no script.
+
+templates/page.js draws a zoomed or logarithmic view by the same rules.
+"""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from statistics import fmean
+from statistics import fmean, median_high
 from typing import NamedTuple
 
 from hf_trainkit._history.series import Series
+from hf_trainkit._report.lines import SEED, Line
+from hf_trainkit._report.numbers import number
 
-_MOST_POINTS = 300
+MOST_POINTS = 300
 _MOST_DOTS = 25
 _DENSE = 90  # A line of more points is drawn faintly, under its means.
 _MOST_MEANS, _FEWEST_IN_MEAN = 60, 8
+_SPIKE = 3  # times as far above its stretch's mean as the highest value usually is
+_EARLY, _FLATTENING = 0.1, 3  # The first tenth is let off the chart if it would triple the axis.
 _LARGEST = 1e300  # Beyond this, the span of an axis would overflow.
 
+Points = Iterable[tuple[float, float]]
 
-class Pen(NamedTuple):
-    label: str
-    color: str
-    dashes: str
+
+class Tick(NamedTuple):
+    at: float
+    text: str
 
 
 class Mark(NamedTuple):
+    shape: str
+    step: int
     x: float
-    y: float
-    text: str
-    color: str = ""
+    y: float = 0
+    text: str = ""
+    value: float | None = None
 
 
 class Stroke(NamedTuple):
-    path: str
-    pen: Pen
-    is_faint: bool
+    line: Line
+    is_calmed: bool
+    fits_after: int  # The axis is fitted to the values after this step.
+    paths: dict[str, str]
+    marks: list[Mark]
 
 
 @dataclass
 class Chart:
     title: str
-    caption: str = ""
-    x_ticks: list[Mark] = field(default_factory=list)
-    y_ticks: list[Mark] = field(default_factory=list)
+    caption: str
+    off_chart: str = ""
+    x_ticks: list[Tick] = field(default_factory=list)
+    y_ticks: list[Tick] = field(default_factory=list)
     strokes: list[Stroke] = field(default_factory=list)
-    dots: list[Mark] = field(default_factory=list)
-    crosses: list[Mark] = field(default_factory=list)
-    stars: list[Mark] = field(default_factory=list)
-    best_steps: list[Mark] = field(default_factory=list)
     findings: list[Mark] = field(default_factory=list)
 
 
-class Drawn(NamedTuple):
-    series: Series
-    pen: Pen
-    best_step: int | None
+class _Box(NamedTuple):
+    last_step: int
+    low: float
+    high: float
 
+    def x(self, step: float) -> float:
+        return round(100 * min(max(step / self.last_step, 0), 1), 2)
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+    def y(self, value: float) -> float:
+        return round(min(max(100 * (self.high - value) / (self.high - self.low), -1e4), 1e4), 2)
 
-
-def chart(title: str, lines: Sequence[Drawn], findings: Sequence[tuple[int, int]], last_step: int) -> Chart:
-    """`findings` holds the step and the number of each."""
-    finite = [line.series.finite().values for line in lines]
-    ends = [max(min(end(values), _LARGEST), -_LARGEST) for values in finite if values for end in (min, max)]
-    low, high = _padded(min(ends, default=0), max(ends, default=1))
-
-    def x(step: float) -> float:
-        return round(100 * min(max(step / last_step, 0), 1), 2)
-
-    def y(value: float) -> float:
-        return round(100 * (high - max(min(value, high), low)) / (high - low), 2)
-
-    def path(steps: Sequence[float], values: Sequence[float]) -> str:
-        stretches = groupby(zip(steps, values, strict=True), key=lambda point: math.isfinite(point[1]))
-        return "".join("M" + "L".join(f"{x(s)} {y(v)}" for s, v in points) for ok, points in stretches if ok)
-
-    drawn = Chart(title)
-    drawn.x_ticks = [
-        Mark(x(step), 100, _step_label(step, last_step)) for step in _ticks(0, last_step) if step == int(step)
-    ]
-    drawn.y_ticks = [Mark(0, y(value), _tick_label(value)) for value in _ticks(low, high)]
-    for series, pen, best_step in lines:
-        thin, is_dense = series.thinned(_MOST_POINTS), len(series.steps) > _DENSE
-        is_calmed = is_dense and series.metric != "learning_rate"
-        drawn.strokes.append(Stroke(path(thin.steps, thin.values), pen, is_calmed))
-        if is_calmed:
-            drawn.strokes.append(Stroke(path(*_means(series)), pen, False))
-        marks = {
-            step: Mark(x(step), y(value), f"{pen.label}: {number(value)} at step {step:,}", pen.color)
-            for step, value in zip(series.steps, series.values, strict=True)
-            if (len(series.steps) <= _MOST_DOTS or step == best_step) and math.isfinite(value)
-        }
-        drawn.dots += marks.values() if len(series.steps) <= _MOST_DOTS else ()
-        if series.held_out and best_step in marks:
-            drawn.stars.append(marks[best_step])
-        broken = [
-            step for step, value in zip(series.steps, series.values, strict=True) if not math.isfinite(value)
-        ]
-        drawn.crosses += (
-            Mark(x(step), 6, f"{pen.label}: NaN or infinite at step {step:,}", pen.color)
-            for step in broken[:: len(broken) // _MOST_DOTS + 1]
+    def path(self, points: Points) -> str:
+        stretches = groupby(points, key=lambda point: math.isfinite(point[1]))
+        return "".join(
+            "M" + "L".join(f"{self.x(step)} {self.y(value)}" for step, value in stretch)
+            for is_finite, stretch in stretches
+            if is_finite
         )
-    drawn.best_steps = [
-        Mark(x(step), 0, "") for step in {line.best_step for line in lines} if step is not None
-    ]
-    for step, count in sorted(findings):
+
+
+def chart(title: str, caption: str, lines: Sequence[Line], findings: list[int], last_step: int) -> Chart:
+    """`findings` holds the step of each."""
+    drawn = Chart(title, caption)
+    finite = [line.series.finite() for line in lines]
+    whole = _range(finite, [-1] * len(lines))
+    starts = [int(_EARLY * each.steps[-1]) if len(each.steps) > 3 else -1 for each in finite]
+    low, high = _range(finite, starts)
+    if 0 < _FLATTENING * (high - low) < whole[1] - whole[0]:
+        furthest = whole[1] if whole[1] - high > low - whole[0] else whole[0]
+        drawn.off_chart = f"early values, to {number(furthest)}, are off the chart"
+    else:
+        (low, high), starts = whole, [-1] * len(lines)
+    box = _Box(last_step, *_padded(low, high))
+    steps = [step for step in _ticks(0, last_step) if step == int(step)]
+    drawn.x_ticks = [Tick(box.x(step), _step_label(step, last_step)) for step in steps]
+    drawn.y_ticks = [Tick(box.y(value), _tick_label(value)) for value in _ticks(box.low, box.high)]
+    drawn.strokes = [_stroke(line, start, box) for line, start in zip(lines, starts, strict=True)]
+    for step, count in sorted((step, count) for count, step in enumerate(findings, start=1)):
+        mark = Mark("found", step, box.x(step), text=str(count))
         # Findings that are close together share a line's label, which would otherwise be overprinted.
-        if drawn.findings and x(step) - (last := drawn.findings[-1]).x < 8:
-            drawn.findings[-1:] = [Mark(x(step), 0, ""), last._replace(text=f"{last.text},{count}")]
+        if drawn.findings and mark.x - (last := drawn.findings[-1]).x < 8:
+            drawn.findings[-1:] = [mark._replace(text=""), last._replace(text=f"{last.text},{count}")]
         else:
-            drawn.findings.append(Mark(x(step), 0, str(count)))
+            drawn.findings.append(mark)
     return drawn
 
 
-def _means(series: Series) -> tuple[list[float], list[float]]:
+def _range(finite: list[Series], starts: list[int]) -> tuple[float, float]:
+    parts = [each.values[bisect_right(each.steps, at) :] for each, at in zip(finite, starts, strict=True)]
+    ends = [max(min(end(part), _LARGEST), -_LARGEST) for part in parts if part for end in (min, max)]
+    return min(ends, default=0), max(ends, default=1)
+
+
+def _stroke(line: Line, fits_after: int, box: _Box) -> Stroke:
+    is_calmed = line.series.metric != "learning_rate"
+    is_dense = is_calmed and len(line.series.steps) > _DENSE
+
+    def thinned(series: Series) -> Points:
+        thin = series.thinned(MOST_POINTS)
+        return zip(thin.steps, thin.values, strict=True)
+
+    course = _means if is_dense else thinned
+    paths = {"band": "", "raw": "", "spikes": "", "course": box.path(course(line.series))}
+    if line.band:
+        below, above = (list(course(edge.finite())) for edge in line.band)
+        paths["band"] = box.path(below + above[::-1])
+    elif is_dense:
+        paths["raw"] = box.path(thinned(line.series))
+        paths["spikes"] = "".join(map(box.path, _spikes(line.series.finite())))
+    return Stroke(line, is_calmed, fits_after, paths, _marks(line, box))
+
+
+def _marks(line: Line, box: _Box) -> list[Mark]:
+    series, best, name = line.series, line.best_step, line.pen.label
+    marks, broken = [Mark("best", best, box.x(best))] if best and series.held_out else [], []
+    has_dots = len(series.steps) <= _MOST_DOTS and line.role != SEED
+    for step, value in zip(series.steps, series.values, strict=True):
+        if not math.isfinite(value):
+            broken.append(step)
+        elif (is_best := step == best and series.held_out) or has_dots:
+            text = f"{name}: {number(value)} at step {step:,}" + ", the best step" * is_best
+            marks.append(Mark("star" if is_best else "dot", step, box.x(step), box.y(value), text, value))
+    crossed = [] if line.band else broken[:: len(broken) // _MOST_DOTS + 1]
+    return marks + [
+        Mark("cross", at, box.x(at), 6, f"{name}: NaN or infinite at step {at:,}") for at in crossed
+    ]
+
+
+def _stretches(series: Series) -> list[tuple[list[int], list[float]]]:
     count = min(len(series.steps) // _FEWEST_IN_MEAN, _MOST_MEANS)
-    bounds = list(pairwise(len(series.steps) * part // count for part in range(count + 1)))
-    steps = [fmean(series.steps[start:stop]) for start, stop in bounds]
-    return steps, [sum(series.values[start:stop]) / (stop - start) for start, stop in bounds]
+    bounds = pairwise(len(series.steps) * part // count for part in range(count + 1)) if count else ()
+    return [(series.steps[start:stop], series.values[start:stop]) for start, stop in bounds]
+
+
+def _means(series: Series) -> Points:
+    return [(fmean(steps), sum(values) / len(values)) for steps, values in _stretches(series)]
+
+
+def _spikes(series: Series) -> list[Points]:
+    """Return an upright line to each value that the means would hide. A steep fall is no spike."""
+    peaks = [
+        (steps[values.index(max(values))], sum(values) / len(values), max(values))
+        for steps, values in _stretches(series)
+    ]
+    usual = median_high([top - mean for _, mean, top in peaks] or [0])
+    return [
+        [(step, mean), (step, top)]
+        for (_, _, before), (step, mean, top) in pairwise(peaks)
+        if top > before and top - mean > _SPIKE * usual
+    ]
 
 
 def _padded(low: float, high: float) -> tuple[float, float]:

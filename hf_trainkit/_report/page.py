@@ -1,6 +1,9 @@
-"""One or more runs as a page that needs no server, no network and no script."""
+"""One or more runs as a page that needs no server and no network, and that can be read with no script."""
 
+import base64
+import hashlib
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +13,25 @@ from hf_trainkit._errors import FileError, InputError
 from hf_trainkit._files import replacing
 from hf_trainkit._health.diagnose import examine
 from hf_trainkit._history.importance import choose_metrics
-from hf_trainkit._history.points import TRAIN
 from hf_trainkit._history.run import RunPath, TrainerLike, load_run
+from hf_trainkit._history.series import Series
 from hf_trainkit._history.time_spent import duration
-from hf_trainkit._report.chart import Chart, Drawn, Pen, chart
-from hf_trainkit._report.runs import COLORS, Runs, as_list, distinct_names
-from hf_trainkit._report.summary import Summary, settings_tables
+from hf_trainkit._report.chart import chart
+from hf_trainkit._report.chart_data import packed
+from hf_trainkit._report.groups import Settings
+from hf_trainkit._report.headlines import headline
+from hf_trainkit._report.lines import Lines, color
+from hf_trainkit._report.numbers import number
+from hf_trainkit._report.ranking import Ranking
+from hf_trainkit._report.runs import Runs, ShownRun, load_runs
+from hf_trainkit._report.summary import Summary
 from hf_trainkit._text import counted, printable
 
 REPORT_FILE = "report.html"
 _CHARTS, _CHARTS_IN_NOTEBOOK = 7, 6  # few, so that the findings are not far down
-_MOST_FOLDED = 100  # charts behind "further metrics"
+_MOST_FOLDED = 100  # charts of one run behind "further metrics"
 _OPTIMIZER = ("learning_rate", "grad_norm")
-_DASHES = ("6 3", "2 3", "8 3 2 3", "12 4", "6 3 2 3 2 3")
-_NEUTRAL = "#444444"
+_CAPTIONS = {True: "higher is better", False: "lower is better", None: ""}
 
 
 def write_report(runs: Runs, path: RunPath = REPORT_FILE) -> Path:
@@ -43,18 +51,13 @@ def write_report(runs: Runs, path: RunPath = REPORT_FILE) -> Path:
 
 
 def summarize(runs: Runs) -> list[Summary]:
-    sources = as_list(runs)
-    loaded = [load_run(source) for source in sources]
-    return [
-        Summary(name, source, run, examine(source))
-        for name, source, run in zip(distinct_names(loaded), sources, loaded, strict=True)
-    ]
+    return [Summary(shown, examine(shown.source)) for shown in load_runs(runs)]
 
 
 def summarize_as_logged(trainer: TrainerLike, *, is_training: bool = False) -> list[Summary]:
     """Unlike `summarize`, this never loads a batch to check the set-up, so one rank may do it alone."""
     run = load_run(trainer)
-    return [Summary(run.name, trainer, run, examine(run), is_training)]
+    return [Summary(ShownRun(run.name, trainer, run), examine(run), is_training=is_training)]
 
 
 def write_page(summaries: list[Summary], file: Path) -> None:
@@ -74,79 +77,65 @@ def notebook_view(summaries: list[Summary]) -> str:
 
 
 def _render(template: str, summaries: list[Summary], in_notebook: bool) -> str:
-    meanings = [summary.run.meaning for summary in summaries]
-    choice = choose_metrics(meanings, _CHARTS_IN_NOTEBOOK if in_notebook else _CHARTS)
-    logged = {line.metric for meaning in meanings for line in meaning.history}
-    optimizer = [] if in_notebook else [metric for metric in _OPTIMIZER if metric in logged]
-    folded = [] if in_notebook else choice.further[:_MOST_FOLDED]
-    drawing = _Drawing(summaries, {*choice.shown, *optimizer, *folded})
-    charts = [drawing.chart(metric) for metric in [*choice.shown, *optimizer]]
+    runs = [summary.shown for summary in summaries]
+    settings = Settings(runs)
+    lines = Lines(settings.groups())
+    choice = choose_metrics([run.meaning for run in runs], _CHARTS_IN_NOTEBOOK if in_notebook else _CHARTS)
+    logged = [line for run in runs for line in run.meaning.history]
+    shown = choice.shown + [name for name in _OPTIMIZER if any(line.metric == name for line in logged)]
+    shown, folded = (
+        (choice.shown, []) if in_notebook else (shown, choice.further[: _MOST_FOLDED // len(runs)])
+    )
+    findings = [(summary, finding) for summary in summaries for finding in summary.findings]
+    last_step = max(
+        [1, *(line.steps[-1] for line in logged)]
+        + [(each.is_training and each.run.max_steps) or each.run.last_step for each in summaries]
+    )
+    charts = [
+        chart(
+            metric,
+            _CAPTIONS[runs[0].meaning.higher_is_better(metric)],
+            lines.of(metric),
+            [finding.step for _, finding in findings],
+            last_step,
+        )
+        for metric in shown + folded
+    ]
+    strokes = [stroke for drawn in charts for stroke in drawn.strokes]
+    data, thinned = ("", []) if in_notebook else packed(charts)
     return (
         _templates()
         .get_template(template)
         .render(
             summaries=summaries,
+            runs=runs,
             in_notebook=in_notebook,
             title=summaries[0].name if len(summaries) == 1 else f"{len(summaries)} runs compared",
-            colors=[COLORS[index % len(COLORS)] for index in range(len(summaries))],
-            legend=drawing.legend(),
-            charts=charts,
-            folded=[drawing.chart(metric) for metric in folded],
-            left_out=choice._replace(further=choice.further[len(folded) :]).left_out(),
-            findings=drawing.findings,
-            settings=settings_tables(summaries),
+            colors={run: color(number) for number, group in enumerate(lines.groups) for run in group.runs},
+            ranking=Ranking(lines.groups),
+            legend=lines.group_pens() + lines.split_pens([stroke.line for stroke in strokes]),
+            strokes=strokes,
+            charts=charts[: len(shown)],
+            folded=charts[len(shown) :],
+            uncharted={each: _uncharted(each, {*shown, *folded}) for each in summaries},
+            left_out=choice.left_out(),
+            last_step=last_step,
+            data=data,
+            thinned=thinned,
+            findings=findings,
+            settings=settings,
         )
     )
 
 
-class _Drawing:
-    """A split has its own dashes. The colour goes to the run, or to the split if there is one run."""
-
-    def __init__(self, summaries: list[Summary], metrics: set[str]) -> None:
-        self._summaries = summaries
-        self._lines = [
-            (index, line)
-            for index, summary in enumerate(summaries)
-            for line in summary.run.meaning.history
-            if line.metric in metrics
-        ]
-        order = sorted(
-            (line for _, line in self._lines), key=lambda line: (line.split != TRAIN, not line.held_out)
-        )
-        self._splits = list(dict.fromkeys(line.split for line in order))
-        self._last_step = max(
-            [1, *(line.steps[-1] for line in order)]
-            + [(each.is_training and each.run.max_steps) or each.run.last_step for each in summaries]
-        )
-        self.findings = [(summary, finding) for summary in summaries for finding in summary.findings]
-
-    def chart(self, metric: str) -> Chart:
-        lines = [
-            Drawn(line, self._pen(index, line.split), self._summaries[index].run.meaning.best_step)
-            for index, line in self._lines
-            if line.metric == metric
-        ]
-        marks = [(finding.step, count) for count, (_, finding) in enumerate(self.findings, start=1)]
-        drawn = chart(metric, sorted(lines, key=lambda line: line.series.held_out), marks, self._last_step)
-        higher = self._summaries[0].run.meaning.higher_is_better(metric)
-        drawn.caption = "" if higher is None else "higher is better" if higher else "lower is better"
-        return drawn
-
-    def legend(self) -> list[Pen]:
-        splits = [self._pen(0, split)._replace(label=split) for split in self._splits]
-        if len(self._summaries) == 1:
-            return splits
-        runs = [
-            self._pen(index, TRAIN)._replace(label=each.name) for index, each in enumerate(self._summaries)
-        ]
-        return runs + [pen._replace(color=_NEUTRAL) for pen in splits]
-
-    def _pen(self, run: int, split: str) -> Pen:
-        place = 0 if split == TRAIN else self._splits.index(split) + (TRAIN not in self._splits)
-        dashes = _DASHES[(place - 1) % len(_DASHES)] if place else "none"
-        if len(self._summaries) == 1:
-            return Pen(split, COLORS[place % len(COLORS)], dashes)
-        return Pen(f"{self._summaries[run].name}, {split}", COLORS[run % len(COLORS)], dashes)
+def _uncharted(summary: Summary, charted: set[str]) -> tuple[list[Series], list[Series]]:
+    """Return the constant and the changing series that are in no chart and in no table of classes."""
+    tabled = {id(line) for table in summary.class_tables for _, row in table.rows for line in row}
+    rest = [
+        line for line in summary.run.meaning.history if line.metric not in charted and id(line) not in tabled
+    ]
+    constant = [line for line in rest if len(set(line.values)) == 1]
+    return constant, [line for line in rest if len(set(line.values)) > 1]
 
 
 @cache
@@ -159,7 +148,12 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals |= {"counted": counted, "duration": duration}
+    script = (files("hf_trainkit._report") / "templates/page.js").read_text(encoding="utf-8")
+    templates.globals |= {
+        "script": script,
+        "script_digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
+    templates.globals |= {each.__name__: each for each in (counted, duration, headline, number)}
     return templates
 
 

@@ -35,12 +35,17 @@ def draw_series(axes: Axes, series: Series, style: dict[str, Any], smooth: float
     axes.plot(x, y, **style, markevery=1 if len(x) <= _MOST_MARKERS else len(x) // (_MOST_MARKERS // 2))
 
 
-def mark_best(axes: Axes, lines: list[Series], step: int, color: str) -> None:
-    axes.axvline(step, color=color, linewidth=0.7, alpha=0.5, zorder=1)
-    for line in lines:
-        index = bisect_left(line.steps, step)
-        if line.held_out and line.steps[index : index + 1] == [step]:
-            axes.plot([step], [line.values[index]], markerfacecolor=color, zorder=4, **BEST)
+def draw_band(axes: Axes, band: tuple[Series, ...], color: str, smooth: float, first_step: float) -> None:
+    start = bisect_left(band[0].steps, first_step)
+    shown = slice(start, None, len(band[0].steps[start:]) // _MOST_POINTS + 1)
+    below, above = (_smoothed(np.array(edge.values), smooth)[shown] for edge in band)
+    axes.fill_between(band[0].steps[shown], below, above, color=color, alpha=0.18, linewidth=0, zorder=1)
+
+
+def mark_best(axes: Axes, series: Series, step: int, color: str) -> None:
+    axes.axvline(step, color=color, linewidth=0.7, alpha=0.3, zorder=1)
+    if series.held_out and step in series.steps:
+        axes.plot([step], [series.values[series.steps.index(step)]], markerfacecolor=color, zorder=4, **BEST)
 
 
 def mark_non_finite(axes: Axes, series: Series, color: str, first_step: float) -> bool:

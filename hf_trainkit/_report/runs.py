@@ -2,24 +2,50 @@
 
 import os
 from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 from hf_trainkit._errors import InputError
-from hf_trainkit._history.run import Run, RunSource
-
-# Okabe and Ito's palette, less its yellow, which is too pale on white.
-COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+from hf_trainkit._history import settings
+from hf_trainkit._history.run import Run, RunSource, is_trainer, load_run
+from hf_trainkit._history.set_names import SetNames
+from hf_trainkit._history.settings import SettingTexts, live_settings, saved_settings, without_folders
 
 Runs = RunSource | Iterable[RunSource]
 
 
-def as_list(runs: Runs) -> list[RunSource]:
+class ShownRun:
+    def __init__(self, name: str, source: RunSource, run: Run) -> None:
+        self.name, self.source, self._set_names = name, source, SetNames(run)
+        self.run = self._set_names.in_run(run)
+        self.meaning = self.run.meaning
+
+    def public(self, text: str) -> str:
+        return without_folders(self._set_names.in_text(text))
+
+    @cached_property
+    def settings(self) -> SettingTexts:
+        if isinstance(stored := self.stored(settings.OWNER), dict) and stored:
+            return {str(name): str(value) for name, value in stored.items()}
+        if is_trainer(self.source):
+            return live_settings(self.source)
+        run = self.run
+        return saved_settings([run.state_file.parent, run.output_dir / f"checkpoint-{run.last_step}"])
+
+    def stored(self, owner: str) -> Any:
+        ours = self.run.callback_states.get("hf_trainkit")
+        return ours.get(owner) if isinstance(ours, dict) else None
+
+
+def load_runs(runs: Runs) -> list[ShownRun]:
     sources = [runs] if isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable) else list(runs)
     if not sources:
         raise InputError("There is no run to show. Give at least one output folder or Trainer.")
-    return sources
+    loaded = list(map(load_run, sources))
+    return list(map(ShownRun, _distinct_names(loaded), sources, loaded))
 
 
-def distinct_names(runs: list[Run]) -> list[str]:
+def _distinct_names(runs: list[Run]) -> list[str]:
     for names in (
         [run.name for run in runs],
         [f"{run.output_dir.parent.name}/{run.name}" for run in runs],

@@ -1,48 +1,21 @@
-"""What the page says of each run, and of their settings."""
+"""What the page says of one run."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hf_trainkit._health.finding import Examination, Finding
-from hf_trainkit._history import settings, time_spent
-from hf_trainkit._history.importance import key_metrics
+from hf_trainkit._health.finding import Examination
+from hf_trainkit._history import time_spent
+from hf_trainkit._history.importance import class_scores, leading_metrics
 from hf_trainkit._history.points import as_number, evaluation_prefix, is_closing_summary
-from hf_trainkit._history.run import Run, RunSource, is_trainer
 from hf_trainkit._history.series import Series
-from hf_trainkit._history.settings import SettingTexts, live_settings, saved_settings, without_folders
 from hf_trainkit._history.time_spent import TimeSpent
-from hf_trainkit._report.chart import number
+from hf_trainkit._report.numbers import number, stretch_length, stretch_means
+from hf_trainkit._report.runs import ShownRun
 from hf_trainkit._text import counted
 
 _FEWEST_LOGS = 3
-_TELLING_SETTINGS = (
-    "model",
-    "learning_rate",
-    "lr_scheduler_type",
-    "warmup_steps",
-    "warmup_ratio",
-    "optim",
-    "weight_decay",
-    "max_grad_norm",
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-    "processes",
-    "num_train_epochs",
-    "max_steps",
-    "bf16",
-    "fp16",
-    "gradient_checkpointing",
-    "label_smoothing_factor",
-    "metric_for_best_model",
-    "adapter.peft_type",
-    "adapter.r",
-    "beta",
-    "seed",
-)
-_UNSET = {"None", "False", "0", "0.0", "-1"}
 
 
 class KeyFigure(NamedTuple):
@@ -51,20 +24,22 @@ class KeyFigure(NamedTuple):
     note: str = ""
 
 
-@dataclass
-class Summary:
-    name: str
-    source: RunSource
-    run: Run
-    examination: Examination
-    is_training: bool = False
+class ClassTable(NamedTuple):
+    split: str
+    step: int
+    scores: list[str]
+    rows: list[tuple[str, list[Series | None]]]
 
-    @cached_property
-    def findings(self) -> list[Finding]:
-        return [
-            replace(each, evidence=without_folders(each.evidence), fix=without_folders(each.fix))
-            for each in self.examination.findings
+
+class Summary:
+    def __init__(self, shown: ShownRun, examination: Examination, *, is_training: bool = False) -> None:
+        self.shown, self.run, self.name, self.is_training = shown, shown.run, shown.name, is_training
+        self.findings = [
+            replace(each, evidence=shown.public(each.evidence), fix=shown.public(each.fix))
+            for each in examination.findings
         ]
+        skipped = {code: shown.public(reason) for code, reason in examination.skipped.items()}
+        self.examination = Examination(self.findings, examination.checked, skipped)
 
     @property
     def grade(self) -> str:
@@ -74,12 +49,21 @@ class Summary:
         return "sound" if logs >= _FEWEST_LOGS else "unknown"
 
     @property
-    def verdict(self) -> str:
-        so_far = " so far" * self.is_training
-        if self.findings:
-            codes = ", ".join(finding.code for finding in self.findings)
-            return f"{counted(len(self.findings), 'finding')}{so_far}: {codes}"
-        return f"No findings{so_far}" if self.grade == "sound" else f"Too few logs to judge{so_far}"
+    def status(self) -> str:
+        """A run that was killed leaves the same files as one that is still going."""
+        run, health = self.run, self.shown.stored("health")
+        if isinstance(health, dict) and health.get("stopped_by"):
+            return f"stopped by {health['stopped_by']}"
+        if run.max_steps and run.last_step >= run.max_steps:
+            return "finished"
+        control = run.callback_states.get("TrainerControl")
+        arguments = control.get("args") if isinstance(control, dict) else None
+        is_stopping = isinstance(arguments, dict) and arguments.get("should_training_stop")
+        if is_stopping or any(
+            is_closing_summary(log) and log["step"] == run.last_step for log in run.history
+        ):
+            return "stopped early" if run.max_steps else "finished"
+        return "unknown"
 
     @property
     def progress(self) -> str:
@@ -93,7 +77,7 @@ class Summary:
         """The main metric comes first."""
         meaning, figures = self.run.meaning, []
         split = meaning.main_metric.split if meaning.main_metric else None
-        for metric in reversed(key_metrics(meaning)):
+        for metric in sorted(leading_metrics(meaning), key=lambda metric: metric == "loss"):
             held_out = [line for line in meaning.history.held_out(split) if line.metric == metric]
             lines = held_out[:1] + [meaning.history.get(metric)] * (metric == "loss" or not held_out)
             figures += [self._figure(line) for line in lines if line.steps]
@@ -106,17 +90,35 @@ class Summary:
             return KeyFigure(
                 label, number(line.values[line.steps.index(best)]), f"at the best step, {best:,}{ending}"
             )
-        # One log of many is mostly noise.
-        count = 1 if line.held_out else max(len(line.steps) // 20, 1)
-        first, last = sum(line.values[:count]) / count, sum(line.values[-count:]) / count
+        count = 1 if line.held_out else stretch_length(line.values)
+        last = line.values[-1] if count == 1 else stretch_means(line.values)[-1]
         where = f"at step {line.steps[-1]:,}" if count == 1 else f"mean of the last {count:,} logs"
-        return KeyFigure(label, number(last), where + f"; began at {number(first)}" * (len(line.steps) > 1))
+        first = f"; the first log was {number(line.values[0])}" * (len(line.steps) > 1)
+        return KeyFigure(label, number(last), where + first)
+
+    @cached_property
+    def class_tables(self) -> list[ClassTable]:
+        """A table for each split, as of the best step or else the last, with the worst class first."""
+        history, tables = self.run.meaning.history, []
+        for split in dict.fromkeys(line.split for line in history):
+            lines = {line.metric: line for line in history if line.split == split}
+            cells = {place: lines[metric] for metric, place in class_scores(lines).items()}
+            if not cells:
+                continue
+            steps, best = {step for line in cells.values() for step in line.steps}, self.run.meaning.best_step
+            step = best if best in steps else max(steps)
+            scores = list(dict.fromkeys(score for _, score in cells))
+            names = dict.fromkeys(name for name, _ in cells)
+            rows = [(name, [cells.get((name, score)) for score in scores]) for name in names]
+            rows.sort(key=lambda row: _rank(row[1][0], step))
+            tables.append(ClassTable(split, step, scores, rows))
+        return tables
 
     @cached_property
     def time(self) -> TimeSpent:
         """Without ThroughputCallback, a history still tells the whole time and that of the evaluations."""
-        if (spent := TimeSpent.from_record(self._stored(time_spent.OWNER))).total:
-            return replace(spent, advice=without_folders(spent.advice))
+        if (spent := TimeSpent.from_record(self.shown.stored(time_spent.OWNER))).total:
+            return replace(spent, advice=self.shown.public(spent.advice))
         evaluation = 0.0
         for entry in (entry for entry in self.run.history if "loss" not in entry):
             prefix = "train" if is_closing_summary(entry) else evaluation_prefix(entry)
@@ -129,45 +131,8 @@ class Summary:
                 evaluation += seconds
         return replace(spent, compute=spent.total - spent.evaluation)
 
-    @cached_property
-    def settings(self) -> SettingTexts:
-        if isinstance(stored := self._stored(settings.OWNER), dict) and stored:
-            return {str(name): str(value) for name, value in stored.items()}
-        run = self.run
-        if is_trainer(self.source):
-            return live_settings(self.source)
-        return saved_settings([run.state_file.parent, run.output_dir / f"checkpoint-{run.last_step}"])
 
-    def _stored(self, owner: str) -> Any:
-        ours = self.run.callback_states.get("hf_trainkit")
-        return ours.get(owner) if isinstance(ours, dict) else None
-
-
-class SettingsTables(NamedTuple):
-    """Rows of a name and its values. For several runs, `telling` has those that differ."""
-
-    telling: list[tuple[str, list[str]]]
-    others: list[tuple[str, list[str]]]
-
-
-def settings_tables(summaries: Sequence[Summary]) -> SettingsTables:
-    known = [summary.settings for summary in summaries if summary.settings]
-    names = {name for values in known for name in values}
-    order = [name for name in _TELLING_SETTINGS if name in names]
-    order += sorted(names.difference(order), key=lambda name: ("." in name, name))
-    tables = SettingsTables([], [])
-    for name in order:
-        # A saved config.json lacks the settings that have their default, so absence is no difference.
-        values = {each[name] for each in known if name in each}
-        if len(known) > 1:
-            is_telling = len(values) > 1 or (
-                name in _TELLING_SETTINGS and any(name not in each for each in known)
-            )
-        else:
-            is_telling = name in _TELLING_SETTINGS and not values <= _UNSET
-            is_telling &= name != "num_train_epochs" or known[0].get("max_steps", "-1") in _UNSET
-        if is_telling:
-            tables.telling.append((name, [summary.settings.get(name, "?") for summary in summaries]))
-        else:
-            tables.others.append((name, list(values)))
-    return tables
+def _rank(line: Series | None, step: int) -> float:
+    """A class with no score, as IoU gives for one that is absent, comes last."""
+    value = line.at(step) if line else None
+    return value if value is not None and math.isfinite(value) else math.inf

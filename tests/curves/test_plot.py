@@ -133,6 +133,6 @@ def test_the_default_figure_fits_a_page_leads_with_what_matters_and_names_the_re
     assert "1 constant (rows_seen)" in figure.left_out
     many = {f"metric_{letter}": falling() for letter in "abcdefghijklmnopqrst"}
     figure = plot_curves(write_run(tmp_path, training_logs(falling(), **many, reward=falling())))
-    assert [axes.get_title() for axes in figure.axes][:3] == ["loss", "reward", "metric_a"]
+    assert [axes.get_title() for axes in figure.axes][:3] == ["reward", "loss", "metric_a"]
     assert len(figure.axes) == 12
     assert (figure.get_size_inches() <= (8.27, 11)).all()

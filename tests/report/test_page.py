@@ -3,37 +3,20 @@ import math
 import os
 import re
 import zipfile
-from html.parser import HTMLParser
 
 import pytest
 
 import hf_trainkit as kit
 from hf_trainkit._cli.main import main
+from hf_trainkit._health.catalog import CODES
 from hf_trainkit._history.run import RUN_FILE, load_run
 from hf_trainkit._history.settings import shareable, without_folders
+from hf_trainkit._report.headlines import HEADLINES
 from tests.support.curves import At, Crash, crash, warnings_in
 from tests.support.histories import closing_summary, eval_logs, falling, training_logs, write_run
+from tests.support.pages import Page, page_of
 from tests.support.processes import run_python
 from tests.support.trainers import classifier_trainer, same_weights, tiny_classifier
-
-
-class Page(HTMLParser):
-    def __init__(self, file):
-        super().__init__()
-        self.source, self.tags, self.texts = file.read_text(encoding="utf-8"), [], []
-        self.feed(self.source)
-        self.text = " ".join(text for _, text in self.texts)
-
-    def handle_starttag(self, tag, attributes):
-        assert not {name for name, _ in attributes} & {"src", "href", "onload", "onerror"}
-        self.tags.append(tag)
-
-    def handle_data(self, data):
-        if data.strip() and self.tags[-1] != "style":
-            self.texts.append((self.tags[-1], " ".join(data.split())))
-
-    def within(self, tag):
-        return [text for inside, text in self.texts if inside == tag]
 
 
 @pytest.mark.slow
@@ -54,7 +37,13 @@ def test_one_line_changes_nothing_says_little_and_leaves_a_folder_fit_to_share(t
 
     page = Page(out / "report.html")
     assert page.within("strong") == ["No findings"]
-    assert page.within("h2") == ["Curves", "What was checked", "Where the time went", "Settings"]
+    assert page.within("h2") == [
+        "Curves",
+        "Metrics without a chart",
+        "What was checked",
+        "Where the time went",
+        "Settings",
+    ]
     assert page.within("figcaption") == ["loss", "accuracy", "learning_rate", "grad_norm"]
     assert "real tokens/s" in page.text
     assert "learning_rate 0.001" in page.text
@@ -108,7 +97,9 @@ def test_any_trainers_folders_are_compared_without_torch(tmp_path):
     assert code == 0, output
     assert not re.search(r"\| +(torch|transformers|matplotlib)$", output, re.MULTILINE)
     page = Page(tmp_path / "report.html")
-    assert page.within("td") == ["learning_rate", "0.0001", "0.01"]
+    assert "Findings learning_ rate " in page.text
+    assert {"0.0001", "0.01", "finished"} <= set(page.within("td"))
+    assert "name of the base model was not saved" in page.text
     assert "lr_scheduler_type linear" in page.text
     assert str(tmp_path) not in page.source
 
@@ -131,13 +122,14 @@ def test_a_finding_is_marked_and_given_with_its_fix_and_names_stay_text(tmp_path
     )
     page = Page(kit.write_report(run, tmp_path / "a.html"))
     findings = kit.diagnose(run)
-    assert "non-finite" in page.within("strong")[0]
+    assert "The loss or a weight became NaN or infinite, as seen at step 500." in page.within("strong")
     assert all(without_folders(" ".join(finding.fix.split())) in page.text for finding in findings)
     assert page.source.count('<line class="tk-found"') == len(findings) * len(page.within("figcaption"))
     assert "eval: 0.5 at step 300, the best step" in page.within("title")
     assert '<img src=x>"{{1}}\\x1b\\ud800' in page.within("figcaption")
     assert page.within("h1") == ["<script>"]
-    assert not {"script", "img", "link"} & set(page.tags)
+    assert not {"img", "link"} & set(page.tags)
+    assert page.tags.count("script") == 2  # the values and the code
 
 
 @pytest.mark.parametrize("logs", [[], closing_summary(3), training_logs([0.5])])
@@ -146,12 +138,69 @@ def test_a_run_with_too_few_logs_gets_no_clean_verdict(tmp_path, logs):
     assert page.within("strong") == ["Too few logs to judge"]
 
 
-def test_a_long_and_wide_history_makes_a_small_page(tmp_path):
-    scores = eval_logs(**{f"score_{number}": [0, number + 1] for number in range(500)})
-    run = write_run(tmp_path, training_logs([1.0, 2.0] * 5000), scores)
-    page = Page(kit.write_report(run, tmp_path / "a.html"))
+def test_every_code_has_a_sentence():
+    assert set(HEADLINES) == set(CODES)
+
+
+def test_a_wide_history_makes_a_small_page_that_names_every_metric(tmp_path):
+    scores = {f"score_{number}": [0, number + 1] for number in range(500)}
+    page = page_of(tmp_path, write_run(tmp_path, eval_logs(**scores, rows_seen=[7, 7])))
     assert len(page.source) < 400_000
-    assert "Left out: 394 further metrics" in page.text
+    assert all(f"{name} " in page.text for name in scores)
+    assert "eval score_99 0 100 0 100" in page.text
+    assert "eval rows_seen always 7" in page.text
+
+
+@pytest.mark.parametrize("key", ["{name}_{score}", "{name}/{score}", "{score}_{name}"])
+def test_classes_are_one_table_with_the_worst_first(tmp_path, key):
+    classes = {"PER": [0.5, 0.9, 0.1], "MISC": [0, 0, 0], "LOC": [0.4, 0.6, 0.9]}
+    scores = {
+        key.format(name=name, score=score): values
+        for name, values in classes.items()
+        for score in ("recall", "f1", "precision")
+    }
+    page = page_of(tmp_path, write_run(tmp_path, eval_logs(**scores, overall_f1=[0.3, 0.7, 0.6])))
+    assert (
+        "step 100, the worst f1 first. Class f1 precision recall MISC 0 0 0 LOC 0.6 0.6 0.6 PER" in page.text
+    )
+
+
+def test_key_figures_are_not_rounded_to_perfect_and_give_the_first_log(tmp_path):
+    run = write_run(tmp_path, training_logs([11.03, *falling(199)]), eval_logs(accuracy=[0.9, 0.99998]))
+    text = page_of(tmp_path, run).text
+    assert "eval accuracy 0.99998 at the best step" in text
+    assert "mean of the last 10 logs; the first log was 11.03" in text
+
+
+def test_a_page_of_grpo_leads_with_the_reward(tmp_path):
+    page = page_of(tmp_path, write_run(tmp_path, training_logs(falling(), reward=falling()[::-1])))
+    assert page.within("figcaption")[:2] == ["reward", "loss"]
+    assert "train loss" not in page.text
+
+
+def test_a_split_has_the_same_line_on_the_page_and_in_the_figure(tmp_path):
+    scores = [eval_logs(prefix=split, loss=[0.9, 0.6]) for split in ("train_sample", "eval")]
+    run = write_run(tmp_path, training_logs(falling()), *scores)
+    legend = re.findall(r'stroke="(#\w+)".*?dasharray="(.*?)"/></svg>(\w+)', page_of(tmp_path, run).source)
+    lines = {line.get_label(): line for line in kit.plot_curves(run).axes[0].lines}
+    assert [split for *_, split in legend] == ["train", "eval", "train_sample"]
+    for color, dashes, split in legend:
+        assert lines[split].get_color() == color
+        lengths = [float(length) / 1.8 for length in dashes.split()]
+        assert lengths == pytest.approx(lines[split]._unscaled_dash_pattern[1] or [], abs=0.03)
+
+
+@pytest.mark.parametrize("folder", ["/home/sam/", "C:\\Users\\sam smith\\", "../sam/", "sam/"])
+def test_eval_sets_that_are_keyed_by_their_paths_lose_their_folders_and_stay_apart(tmp_path, folder):
+    rising = [0.9, 0.6, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2]
+    sets = [eval_logs(prefix=f"eval_{folder}{part}/val.json", loss=rising) for part in "ab"]
+    run = write_run(tmp_path, training_logs(falling()), *sets)
+    assert folder in kit.diagnose(run)[0].evidence
+    page = page_of(tmp_path, run)
+    assert not re.search(r"sam\b", page.text + " ".join(re.findall(r'data-\w+="(.*?)"', page.source)))
+    names = ["eval_…/val.json", "eval_…/val.json (2)"]
+    assert set(names) <= set(page.within("svg") + page.within("path"))
+    assert [text.get_text() for text in kit.plot_curves(run).legends[0].get_texts()][1:3] == names
 
 
 def test_only_numbers_and_plain_choices_are_shared():

@@ -1,6 +1,8 @@
 """Made-up log histories, written as Trainer writes them."""
 
 import json
+import math
+import random
 
 
 def training_logs(losses, every=10, **more):
@@ -36,3 +38,23 @@ def write_run(folder, *logs, **state):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "trainer_state.json").write_text(json.dumps(state, indent=2))
     return folder
+
+
+def with_settings(**settings):
+    """The state that the callbacks add, as arguments of `write_run`."""
+    texts = {name: str(value) for name, value in settings.items()}
+    return {"stateful_callbacks": {"hf_trainkit": {"version": 1, "settings": texts}}}
+
+
+def long_run(folder, count=100_000):
+    """A loss that begins at 65, settles at 2, spikes to 5 at 60% of the run and rises by 7% at its end."""
+    noise = random.Random(0).gauss
+    losses = [
+        2 + 63 * math.exp(-step / (0.004 * count)) + 0.14 * max(5 * step / count - 4, 0) + noise(0, 0.03)
+        for step in range(count)
+    ]
+    losses[0], losses[int(0.6 * count) - 1] = 65.0, 5.0
+    norms = [math.exp(noise(0, 0.3)) for _ in losses]
+    rates = [1e-4 * (1 + math.cos(math.pi * step / count)) for step in range(count)]
+    scores = eval_logs(count // 20, loss=[2.1 + 0.14 * max(part / 4 - 4, 0) for part in range(1, 21)])
+    return write_run(folder, training_logs(losses, 1, grad_norm=norms, learning_rate=rates), scores)
