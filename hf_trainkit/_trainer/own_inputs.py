@@ -25,12 +25,11 @@ class OwnInputs:
 
 def own_inputs(trainer: Trainer) -> OwnInputs | None:
     args: Any = trainer.args
+    model: Any = trainer.model
     libraries = {cls.__module__.partition(".")[0] for cls in type(trainer).__mro__}
-    if "sentence_transformers" in libraries and hasattr(trainer.model, "max_seq_length"):
-        cap = getattr(trainer.model, "max_seq_length", None)
-        return OwnInputs(
-            "model.max_seq_length", cap, measure=partial(_collated_lengths, trainer.data_collator)
-        )
+    if "sentence_transformers" in libraries and hasattr(model, "max_seq_length"):
+        measure = partial(_collated_lengths, trainer.data_collator)
+        return OwnInputs("model.max_seq_length", model.max_seq_length, measure=measure)
     if "trl" not in libraries:
         return None
     configs = (cls for cls in type(args).__mro__ if cls.__module__.startswith("trl."))

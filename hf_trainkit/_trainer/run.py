@@ -15,15 +15,13 @@ def trial_number(trainer: Trainer) -> int | None:
 
 def loss_scale(trainer: Trainer) -> float | None:
     """Return fp16's scale, which falls when a step is skipped. Reading it waits for the device."""
-    scaler = getattr(trainer.accelerator, "scaler", None)
+    scaler = trainer.accelerator.scaler
     return None if scaler is None else scaler.get_scale()
 
 
 def scaler_skipped_step(trainer: Trainer) -> bool:
     """Accelerate misses the steps that a fused optimizer skips. `loss_scale` shows those too."""
-    return bool(
-        getattr(trainer.accelerator, "scaler", None) and trainer.accelerator.optimizer_step_was_skipped
-    )
+    return bool(trainer.accelerator.scaler and trainer.accelerator.optimizer_step_was_skipped)
 
 
 def generates_while_training(trainer: Trainer) -> bool:

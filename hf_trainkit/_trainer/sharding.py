@@ -6,17 +6,13 @@ from transformers import Trainer
 from hf_trainkit._trainer.model import model_of
 
 
-def _has_engine(trainer: Trainer) -> bool:
-    engines = ("is_deepspeed_enabled", "is_fsdp_enabled", "is_fsdp_xla_enabled")
-    return any(getattr(trainer, engine, False) for engine in engines)
-
-
 def is_sharded(trainer: Trainer) -> bool:
     """Return whether a forward pass may need every rank, or an engine owns the gradients and the update."""
     model = model_of(trainer)
     # In some versions of transformers, tensor parallelism leaves plain tensors and only notes its size.
     split = any((vars(module).get("_tp_size") or 1) > 1 for module in model.modules())
-    return _has_engine(trainer) or split or any(hasattr(weight, "to_local") for weight in model.parameters())
+    has_engine = bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled)
+    return has_engine or split or any(hasattr(weight, "to_local") for weight in model.parameters())
 
 
 def splits_forward_pass(trainer: Trainer) -> bool:

@@ -31,7 +31,7 @@ class LiveRun:
         self.tally = tally
         self.loss_form = LossForm()  # as far as the first batches have shown it
         self.sharded = is_sharded(trainer)
-        self.scales_loss = bool(self.args.fp16 or getattr(trainer.accelerator, "scaler", None))
+        self.scales_loss = bool(self.args.fp16 or trainer.accelerator.scaler)
         self.warmup_steps = self.args.get_warmup_steps(self.state.max_steps)
         self.warn = WarnOnce(__name__)
         self.step = self.state.global_step  # the step under way, or the one just done
