@@ -117,7 +117,8 @@ def _replaced_helper(kinds: set[type[nn.Module]], attention: str) -> str | None:
     helpers = [
         (f'the attention "{attention}"', ALL_ATTENTION_FUNCTIONS.get(attention)),
         (f'the mask for "{attention}"', ALL_MASK_ATTENTION_FUNCTIONS.get(attention)),
-        *(each for file in files for each in vars(sys.modules[file]).items()),
+        # torch.compile keeps its own functions there, under names that begin with two underscores.
+        *(each for file in files for each in vars(sys.modules[file]).items() if each[0][:2] != "__"),
     ]
     return next((name for name, each in helpers if callable(each) and not _is_stock_helper(each)), None)
 

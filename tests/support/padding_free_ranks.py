@@ -50,7 +50,7 @@ def compare(folder, parallelism):
     if parallelism != "fsdp1":  # whose wrappers hide the blocks from this callback
         assert route_of(same(partial(tiny, "llama"), parts={"callbacks": [HooksLater()]}))[0] == "FLAT"
     if parallelism == "ddp":
-        compare_in_trl(Path(folder) / f"rank{dist.get_rank()}")
+        compare_in_trl(Path(folder))
         agree_on_the_timing(folder)
     print(f"{parallelism} is as on the padded path")
 
@@ -58,7 +58,7 @@ def compare(folder, parallelism):
 def compare_in_trl(folder):
     for name in TRAINERS:
         options = {"lora": name != "DPO", "gradient_checkpointing": True, "gradient_accumulation_steps": 2}
-        assert skipped(assert_same_in_trl(folder, name, "llama", max_steps=1, **options))[0] > 0.2
+        assert skipped(assert_same_in_trl(folder / name, name, "llama", max_steps=1, **options))[0] > 0.2
 
 
 def agree_on_the_timing(folder):

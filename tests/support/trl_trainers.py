@@ -54,6 +54,8 @@ def trl_trainer(folder, name, kind, *, fast, lora=False, cls=None, parts=None, *
     model = tiny(kind, "rows", num_labels=1) if is_reward else tiny(kind)
     # TRL loads its reference model from where the policy came from.
     model.save_pretrained(folder / "base")
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     model = type(model).from_pretrained(folder / "base", use_kernels=False)
     settings = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 2, "logging_steps": 1, "eval_steps": 2}
     settings |= {"bf16": False, "per_device_eval_batch_size": 4, "gradient_checkpointing": False}
