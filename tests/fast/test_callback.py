@@ -223,13 +223,13 @@ def test_compute_metrics_and_predict_get_the_padded_logits(tmp_path):
 
 @pytest.mark.swallows
 def test_a_route_that_fails_later_costs_the_speed_and_not_the_run(tmp_path, monkeypatch, caplog):
-    def attend(query, *args, _attend=attention._attend, **kwargs):
-        if query.shape[2] > 50:
+    def attend(query, *args, _attend=attention.attend, **kwargs):
+        if len(query) > 50:
             raise IndexError("too long")
         return _attend(query, *args, **kwargs)
 
-    monkeypatch.setattr(attention, "_attend", attend)
-    assert route_of(assert_same_training(tmp_path, llama, tolerance=0)) is None
+    monkeypatch.setattr(attention, "attend", attend)
+    assert route_of(assert_same_training(tmp_path, partial(tiny, "gpt2"), tolerance=0)) is None
     assert "its own route raised IndexError('too long')" in caplog.text
 
 
