@@ -85,7 +85,7 @@ def code_obstacle(parts: Parts, wrapped: nn.Module) -> str | None:
     if unknown_global_hook():
         return "a hook on every module would see other tensors. Remove it"
     around = modules_around(wrapped, model)
-    kinds = {type(part) for part in (*around, *modules)}
+    kinds: set[Any] = {type(part) for part in (*around, *modules)}
     for kind in kinds:
         if not _is_known_class(kind, kind.forward):
             return (
