@@ -3,7 +3,7 @@
     python benchmarks/report_page.py [--logs 100000]
 
 The run is made up, and logs a loss, a gradient norm and a learning rate at full precision. The page counts as
-open once its script has unpacked every value and a frame is drawn. It needs the test extra and Chromium.
+open once its script has unpacked the values and a frame is drawn. It needs the test extra and Chromium.
 """
 
 import argparse

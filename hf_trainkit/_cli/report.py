@@ -9,7 +9,7 @@ from hf_trainkit._text import printable
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hf-trainkit report",
-        description="Write one self-contained page with the verdict, curves, findings, time and settings.",
+        description="Write one self-contained page about a run, or one that ranks and compares several.",
     )
     parser.add_argument(
         "runs", nargs="+", metavar="RUN", help="an output folder, a checkpoint or a trainer_state.json"

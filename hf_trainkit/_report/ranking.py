@@ -95,7 +95,7 @@ class Ranking:
             sentences.append(f"The best final score is that of {last.group.name}, {last.final}.")
         if min(len(first.group.runs), len(second.group.runs)) < _FEWEST_SEEDS:
             sentences.append(
-                f"There are too few seeds to tell a lead from noise: each needs {_FEWEST_SEEDS}."
+                f"There are too few seeds to tell a lead from noise: run each with {_FEWEST_SEEDS}."
             )
         runs = [each.run for each in (*first.group.runs, *second.group.runs)]
         if any(run.last_step < (run.max_steps or 0) for run in runs):

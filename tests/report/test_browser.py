@@ -53,7 +53,7 @@ def reading(page):
 def ticks(page, axis):
     anchor = {"x": "middle", "y": "end"}[axis]
     texts = page.locator("figure").first.locator(f".tk-axes [text-anchor={anchor}]").all_text_contents()
-    return [float(text.replace(",", "")) for text in texts]
+    return [float(text.replace(",", "").replace("k", "000").removeprefix("step")) for text in texts]
 
 
 def place(page, across, down):

@@ -13,7 +13,7 @@ from hf_trainkit._history.run import RUN_FILE, load_run
 from hf_trainkit._history.settings import shareable, without_folders
 from hf_trainkit._report.headlines import HEADLINES
 from tests.support.curves import At, Crash, crash, warnings_in
-from tests.support.histories import closing_summary, eval_logs, falling, training_logs, write_run
+from tests.support.histories import closing_summary, eval_logs, falling, long_run, training_logs, write_run
 from tests.support.pages import Page, page_of
 from tests.support.processes import run_python
 from tests.support.trainers import classifier_trainer, same_weights, tiny_classifier
@@ -234,3 +234,9 @@ def test_bad_input_exits_2_with_one_line_and_writes_nothing(tmp_path, monkeypatc
     assert len(capsys.readouterr().err.splitlines()) == 1
     (file,) = tmp_path.iterdir()
     assert json.loads(file.read_text())["global_step"] == 500
+
+
+def test_past_its_size_the_page_thins_its_last_charts_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_trainkit._report.chart_data._MOST_VALUES", 4200)
+    page = page_of(tmp_path, long_run(tmp_path, 2000))
+    assert "neighbouring logs can be read in: learning_rate, grad_norm." in page.text

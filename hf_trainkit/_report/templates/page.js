@@ -132,8 +132,11 @@ function draw(chart) {
     add(axes, "line", { x2: "100%", y1: y, y2: y });
     add(axes, "text", { x: -7, y, dy: 4, "text-anchor": "end" }, tickLabel(tick));
   }
-  for (const step of ticks(view.from, view.to).filter(Number.isInteger)) {
-    add(axes, "text", { x: `${x(step)}%`, y: "100%", dy: 16, "text-anchor": "middle" }, written(step || 0));
+  const steps = ticks(view.from, view.to).filter(Number.isInteger);
+  const inThousands = view.to >= 1e4 && steps.every((step) => step % 1000 === 0);
+  for (const step of steps) {
+    const label = !step ? "step 0" : inThousands ? `${written(step / 1000)}k` : written(step);
+    add(axes, "text", { x: `${x(step)}%`, y: "100%", dy: 16, "text-anchor": "middle" }, label);
   }
   const path = (points) =>
     points.map((point, index) => {
@@ -201,6 +204,9 @@ function read(chart, step) {
     add(row, "span", {}, element.dataset.label + (point.step === step ? " " : `, at ${written(point.step)} `));
     add(row, "b", {}, point.text);
   }
+  const { top, bottom, width } = chart.plot.getBoundingClientRect();
+  box.style.left = `${(clamp(x(step), 0, 100) / 100) * (width - box.offsetWidth)}px`;
+  box.style[bottom + box.offsetHeight > innerHeight && top > innerHeight - bottom ? "bottom" : "top"] = "100%";
 }
 
 function stepAt(chart, event) {
@@ -210,6 +216,7 @@ function stepAt(chart, event) {
 
 // Hundreds of logs may share a pixel, so of those beside the pointer the nearest in height is meant.
 function point(chart, event) {
+  if (!chart.y) fit(chart);
   const step = stepAt(chart, event);
   const reach = (3 * (view.to - view.from)) / chart.svg.clientWidth;
   const height = (100 * (event.offsetY - parseFloat(getComputedStyle(chart.plot).paddingTop))) / chart.svg.clientHeight;
@@ -247,13 +254,13 @@ function press(chart, event) {
 
 function enliven(figure, data) {
   const plot = figure.querySelector(".tk-plot");
-  const lines = all(".tk-line", figure).map((element, index) => {
+  const toLine = (element, index) => {
     const [points, ...band] = data[index].map(toPoints);
     return { element, points, band };
-  });
-  const chart = { figure, plot, svg: plot.firstElementChild, lines };
-  let start = null;
-  fit(chart);
+  };
+  let [lines, start] = [null, null];
+  // The points are made only once they are needed, so that a long run opens at once.
+  const chart = { figure, plot, svg: plot.firstElementChild, get lines() { return (lines ??= all(".tk-line", figure).map(toLine)); } };
   plot.tabIndex = 0;
   plot.classList.add("tk-live");
   plot.onkeydown = (event) => press(chart, event);
