@@ -41,7 +41,14 @@ from hf_trainkit._length.collator import GuardedCollator
 from hf_trainkit._trainer.hooks import Hooks
 
 STOCK = "TensorBoardCallback"
-HOOKED = ["_maybe_log_save_evaluate", "compute_loss", "get_batch_samples", "get_train_dataloader", "log"]
+HOOKED = [
+    "_maybe_log_save_evaluate",
+    "compute_loss",
+    "get_batch_samples",
+    "get_train_dataloader",
+    "log",
+    "training_step",
+]
 OWN_EVENTS = ["_on_loader", "_on_batches", "_loss_watcher", "_before_logging", "_training_logs"]
 EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 

@@ -22,7 +22,7 @@ class Group(NamedTuple):
     runs: list[ShownRun]
 
 
-class Settings:
+class ComparedSettings:
     """A setting that a run did not record is no difference: a saved config.json lacks its defaults."""
 
     def __init__(self, runs: list[ShownRun]) -> None:

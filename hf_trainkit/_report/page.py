@@ -18,7 +18,7 @@ from hf_trainkit._history.series import Series
 from hf_trainkit._history.time_spent import duration
 from hf_trainkit._report.chart import chart
 from hf_trainkit._report.chart_data import packed
-from hf_trainkit._report.groups import Settings
+from hf_trainkit._report.groups import ComparedSettings
 from hf_trainkit._report.headlines import headline
 from hf_trainkit._report.lines import Lines, color
 from hf_trainkit._report.numbers import number
@@ -78,7 +78,7 @@ def notebook_view(summaries: list[Summary]) -> str:
 
 def _render(template: str, summaries: list[Summary], in_notebook: bool) -> str:
     runs = [summary.shown for summary in summaries]
-    settings = Settings(runs)
+    settings = ComparedSettings(runs)
     lines = Lines(settings.groups())
     choice = choose_metrics([run.meaning for run in runs], _CHARTS_IN_NOTEBOOK if in_notebook else _CHARTS)
     logged = [line for run in runs for line in run.meaning.history]

@@ -18,7 +18,7 @@ from hf_trainkit._files import replacing
 from hf_trainkit._history.importance import choose_metrics
 from hf_trainkit._history.points import CURVE
 from hf_trainkit._history.run import RunPath, as_path
-from hf_trainkit._report.groups import Group, Settings
+from hf_trainkit._report.groups import ComparedSettings, Group
 from hf_trainkit._report.lines import SEED, Line, Lines
 from hf_trainkit._report.plot_lines import draw_band, draw_series, mark_best, mark_non_finite, usual_gap
 from hf_trainkit._report.plot_style import BEST, NON_FINITE, dress_panel, line_style
@@ -66,7 +66,7 @@ def plot_curves(
     plotted = _load(runs)
     choice = choose_metrics([run.meaning for run in plotted], MOST_PANELS)
     panels = _named_panels(plotted, metrics) if metrics else choice.shown
-    groups = Settings(plotted).groups() if len(plotted) > 1 else [Group(plotted[0].name, plotted)]
+    groups = ComparedSettings(plotted).groups() if len(plotted) > 1 else [Group(plotted[0].name, plotted)]
     lines = Lines(groups)
     drawn = {metric: lines.of(metric) for metric in panels}
     shown = [line for panel in drawn.values() for line in panel]
