@@ -7,8 +7,9 @@ import trl
 from hf_trainkit._fast import run
 from tests.support.architectures import route_of, run_of, skipped
 from tests.support.gpu import as_on_an_accelerator
-from tests.support.trl_trainers import TRAINERS, assert_same_in_trl, rows_for, trl_trainer
+from tests.support.trl_trainers import HAS_FUSED_HEAD, TRAINERS, assert_same_in_trl, rows_for, trl_trainer
 
+pytestmark = pytest.mark.skipif(not HAS_FUSED_HEAD, reason="test_older_trl.py covers this TRL")
 every_trainer = pytest.mark.parametrize("name", TRAINERS)
 # Mistral's and Gemma's windows are shorter than the rows.
 KINDS = [

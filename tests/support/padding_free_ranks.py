@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from tests.support.architectures import assert_same_training, route_of, skipped, tiny, trainer_for, with_lora
 from tests.support.fsdp_on_cpus import use_fsdp
 from tests.support.gpu import simulated_device
-from tests.support.trl_trainers import TRAINERS, assert_same_in_trl
+from tests.support.trl_trainers import HAS_FUSED_HEAD, TRAINERS, assert_same_in_trl
 
 
 def hook_on_rank_0(model):
@@ -56,7 +56,7 @@ def compare(folder, parallelism):
 
 
 def compare_in_trl(folder):
-    for name in TRAINERS:
+    for name in TRAINERS if HAS_FUSED_HEAD else ["Reward"]:
         options = {"lora": name != "DPO", "gradient_checkpointing": True, "gradient_accumulation_steps": 2}
         assert skipped(assert_same_in_trl(folder / name, name, "llama", max_steps=1, **options))[0] > 0.2
 

@@ -1,5 +1,6 @@
 """TRL's trainers on tiny models, with or without PaddingFreeCallback."""
 
+import copy
 import random
 
 import pytest
@@ -9,12 +10,15 @@ from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, set_seed
+from trl.trainer import utils as trl_utils
 
 from hf_trainkit import PaddingFreeCallback
 from tests.support.architectures import VOCABULARY, tiny
 from tests.support.trainers import training_arguments
 
 TRAINERS = ("SFT", "DPO", "KTO", "Reward", "GRPO")
+# An older TRL reads whole logits, so that only its reward models can skip anything.
+HAS_FUSED_HEAD = hasattr(trl_utils, "add_fused_lm_head")
 
 
 def word_tokenizer():
@@ -89,7 +93,8 @@ def assert_same_in_trl(folder, name, kind, tolerance=2e-5, *, but=None, **option
             for key, value in entry.items()
             if not key.endswith(("time", "per_second")) and (index, key) != but
         }
-        return trainer, logs, trainer.model.state_dict()
+        # Copies, since transformers 4 maps the weights from the file that the next run overwrites.
+        return trainer, logs, copy.deepcopy(trainer.model.state_dict())
 
     (_, plain_logs, plain_weights), (trainer, logs, weights) = outcome(False), outcome(True)
     assert logs == pytest.approx(plain_logs, abs=5 * tolerance, rel=10 * tolerance, nan_ok=True)
