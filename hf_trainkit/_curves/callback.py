@@ -1,4 +1,4 @@
-"""What the TensorBoard and W&B callbacks share: telling runs apart, and never harming one."""
+"""What the callbacks that draw in a tracker share: telling runs apart, and never harming one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from hf_trainkit._history.history import History
 from hf_trainkit._history.points import Point, as_number, evaluation_prefix, is_closing_summary
 from hf_trainkit._log import note_swallowed
 from hf_trainkit._sinks.run_file import keep_run, note_settings
+from hf_trainkit._sinks.sink import OwnsSink, Sink
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.subscriber import Subscriber
@@ -29,7 +30,7 @@ class Start(Enum):
     RETRY = auto()  # auto_find_batch_size starts over
 
 
-class CurveCallback(Subscriber):
+class CurveCallback(Subscriber, OwnsSink):
     """Hands a run's points to `_open` and `_draw`, on the main process only."""
 
     def __init__(self) -> None:
@@ -46,6 +47,14 @@ class CurveCallback(Subscriber):
 
     def _draw(self, points: list[Point], args: TrainingArguments, state: TrainerState) -> None:
         raise NotImplementedError
+
+    def _open_sink(self) -> Sink | None:
+        """Return the run that `_open` chose, or None if there is none to write to."""
+        raise NotImplementedError
+
+    def _sink_for(self, trainer: Trainer) -> Sink | None:
+        self._follow(trainer.args, trainer.state)
+        return self._open_sink()
 
     def _on_failure(self, error: Exception) -> str:
         """Note the failure and return the warning for it."""

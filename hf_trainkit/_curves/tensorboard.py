@@ -19,8 +19,7 @@ from hf_trainkit._history.settings import public_settings
 from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.event_files import WRITE_ERRORS
 from hf_trainkit._sinks.folders import dated_name, folder_name
-from hf_trainkit._sinks.tensorboard import TensorBoardSink
-from hf_trainkit._sinks.text import OwnsTensorBoard
+from hf_trainkit._sinks.tensorboard import TENSORBOARD, TensorBoardSink
 from hf_trainkit._trainer.run import trial_number
 from hf_trainkit._trainer.stored import stored_state
 from hf_trainkit._trainer.versions import chosen_logging_dir
@@ -28,7 +27,7 @@ from hf_trainkit._trainer.versions import chosen_logging_dir
 logger = get_logger(__name__)
 
 
-class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
+class CombinedTensorBoardCallback(CurveCallback):
     """Draw training and validation on the same TensorBoard chart.
 
     Each split has its own writer (`<log_dir>/train`, `/eval`, `/eval_<name>`, `/test`), and all
@@ -38,6 +37,8 @@ class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
         log_dir: Where to write. By default, where transformers would: under `<output_dir>/runs`.
         tb_writers: Your own writers by split, such as `{"train": w1, "eval": w2}`. They stay open.
     """
+
+    _tracker = TENSORBOARD
 
     def __init__(
         self,
@@ -88,8 +89,7 @@ class CombinedTensorBoardCallback(CurveCallback, OwnsTensorBoard):
         self.on_save(args, state, control)
         self._run.close()
 
-    def _tensorboard(self, trainer: Trainer) -> TensorBoardSink:
-        self._follow(trainer.args, trainer.state)
+    def _open_sink(self) -> TensorBoardSink:
         return self._run
 
     def _open(

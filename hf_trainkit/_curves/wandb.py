@@ -14,7 +14,7 @@ from hf_trainkit._history.points import CURVE, Point
 from hf_trainkit._history.series import Series
 from hf_trainkit._history.settings import public_settings
 from hf_trainkit._log import get_logger, note_swallowed
-from hf_trainkit._sinks.wandb import WandbSink, active_run, is_offline
+from hf_trainkit._sinks.wandb import WANDB, WandbSink, active_run, is_offline
 from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.events import callbacks_of
 from hf_trainkit._trainer.stored import stored_state
@@ -36,6 +36,8 @@ class CombinedWandbCallback(CurveCallback):
     plain values as well, and continues that run on a resume. Offline, a resume starts a new run that
     holds the whole history.
     """
+
+    _tracker = WANDB
 
     def __init__(self) -> None:
         super().__init__()
@@ -123,7 +125,7 @@ class CombinedWandbCallback(CurveCallback):
         if (run := active_run()) is not None and run.id == self._run_id:
             self._sink = self._sink or WandbSink(run)
             return self._sink
-        if self._training:
+        if self._training and self._run_id:
             raise RuntimeError("its run was finished")
         return None
 

@@ -8,8 +8,8 @@ from transformers import Trainer
 from hf_trainkit._dialogue.generation import Replier, Reply, Turn
 from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger, note_swallowed
-from hf_trainkit._sinks.text import tensorboard_for_text
-from hf_trainkit._sinks.wandb import WandbSink, active_run, uploads_event_files
+from hf_trainkit._sinks.trackers import PrivateTrackers
+from hf_trainkit._sinks.wandb import active_run
 from hf_trainkit._text import printable
 from hf_trainkit._trainer.aside import model_aside
 from hf_trainkit._trainer.generating import needs_every_rank, ready_to_generate
@@ -112,31 +112,12 @@ class SampleRepliesCallback(Subscriber):
         summary = f"Sample replies at step {step}: {share}."
         whole = f"{summary}\n{self._transcript(replies)}"
         withheld = f"{summary} Their text is left out here, because W&B would upload it (see to_wandb)."
-        shareable = whole if self.to_wandb else withheld
-        logger.info("%s", whole if active_run() is None else shareable)
-        try:
-            with tensorboard_for_text(trainer, is_private=True) as sink:
-                sink.write_text(TAG, shareable if uploads_event_files() else whole, step)
-        except Exception as error:
-            note_swallowed(error)
-            self._warn(f"Cannot write the replies to TensorBoard ({error}). The run goes on.", about="text")
-        if self.to_wandb:
-            self._send_to_wandb(replies, step)
-
-    def _send_to_wandb(self, replies: list[Reply], step: int) -> None:
-        if (run := active_run()) is None:
-            self._warn(
-                'There is no W&B run for the replies. Add CombinedWandbCallback() or report_to="wandb".'
-            )
-            return
+        logger.info("%s", whole if self.to_wandb or active_run() is None else withheld)
         rows = [
             (step, turns[-1]["content"], *reply) for turns, reply in zip(self.prompts, replies, strict=True)
         ]
-        try:
-            WandbSink(run).write_table(TAG, ("step", "prompt", "reply", "stopped"), rows, step)
-        except Exception as error:
-            note_swallowed(error)
-            self._warn(f"Cannot write the replies to W&B ({error}). The run goes on.", about="wandb")
+        trackers = PrivateTrackers(trainer, to_wandb=self.to_wandb)
+        trackers.write_table(TAG, ("step", "prompt", "reply", "stopped"), rows, as_text=whole)
 
     def _transcript(self, replies: list[Reply]) -> str:
         lines = []

@@ -18,8 +18,7 @@ from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.monitor import Monitor
 from hf_trainkit._health.run_findings import RunFindings
 from hf_trainkit._health.setup.overlap import OVERLAP, Overlap, overlap_looks
-from hf_trainkit._log import get_logger, note_swallowed
-from hf_trainkit._sinks.text import tensorboard_for_text
+from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.notices import has_notices
 from hf_trainkit._trainer.ranks import on_any_rank
@@ -52,7 +51,7 @@ class _WatchedRun:
 class TrainingHealthCallback(Looker):
     """Names the cause when a run goes wrong: a mistake in the set-up, NaN, no learning, overfitting, a stall.
 
-    Each finding is logged once, and written to TensorBoard and to health.json beside the checkpoints.
+    Each finding is logged once, and written to the trackers and to health.json beside the checkpoints.
     `non-finite` stops the run, with a checkpoint if the weights are sound and never if they are broken.
 
     Args:
@@ -239,8 +238,8 @@ class TrainingHealthCallback(Looker):
         self._close()
         watch.findings.save()
         summary = watch.findings.sum_up(watch.weights_broken)
+        watch.findings.send(summary)
         if self.findings:
-            _write_text(watch.run, "health/findings", "\n\n".join([summary, *map(str, self.findings)]))
             summary += f"\n  See {watch.findings.file}."
         if state.is_world_process_zero:
             logger.log(logging.WARNING if self.findings else logging.INFO, "%s", summary)
@@ -273,8 +272,6 @@ class TrainingHealthCallback(Looker):
         """Every rank must get here together."""
         run = watch.run
         news = watch.findings.settle()
-        for finding in news:
-            _write_text(run, f"health/{finding.code}", str(finding))
         if any(finding.code == NON_FINITE for finding in news):
             watch.monitor.scan_weights()
             watch.weights_broken = on_any_rank(watch.monitor.weights_broken, run.args)
@@ -288,17 +285,6 @@ class TrainingHealthCallback(Looker):
         watch, self._watch = self._watch, None
         if watch and watch.watchdog:
             watch.watchdog.close()
-
-
-def _write_text(run: LiveRun, tag: str, text: str) -> None:
-    if not run.state.is_world_process_zero:
-        return
-    try:
-        with tensorboard_for_text(run.trainer) as sink:
-            sink.write_text(tag, text, run.state.global_step)
-    except Exception as error:
-        note_swallowed(error)
-        run.warn(f"Cannot write findings to TensorBoard ({error}). The run goes on.", about="text")
 
 
 def _codes(argument: str, given: str | Iterable[str]) -> frozenset[str]:

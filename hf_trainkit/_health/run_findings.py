@@ -11,7 +11,9 @@ from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Finding
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.record import OWNER, RECORD_FILE, as_record, recorded, write_record
 from hf_trainkit._health.stall import WAITING
+from hf_trainkit._history.settings import without_folders
 from hf_trainkit._log import get_logger, note_swallowed
+from hf_trainkit._sinks.trackers import Trackers
 from hf_trainkit._text import counted
 from hf_trainkit._trainer.ranks import from_every_rank, on_any_rank
 from hf_trainkit._trainer.run import run_folder
@@ -30,11 +32,14 @@ class RunFindings:
         self.findings = self._restored()
         self.stopped_by: Finding | None = None
         self._told: set[str] = set()  # the codes of which the length guard has warned
+        self._sent = {(finding.code, finding.step) for finding in self.findings}
         run.tally.skip(CODES, "the run is too short to judge")
         run.tally.skip(ignore, IGNORED_CODE, applies=False)
         for finding in self.findings:
             run.tally.ran(finding.code)
         self.save(only_to_replace=not self.findings)
+        if run.state.global_step:  # A tracker may still show what was found after the checkpoint.
+            self.send()
 
     def _restored(self) -> list[Finding]:
         try:
@@ -77,6 +82,7 @@ class RunFindings:
                 self.findings.append(finding)
                 logger.warning("%s", finding)
                 self.save()
+        self.send()
 
     def tell_pending(self) -> None:
         for finding, _ in list(self._pending):
@@ -116,6 +122,7 @@ class RunFindings:
         for finding in news.values():
             self._accept(finding, finding.code in stopping)
         self.save()
+        self.send()
         return list(news.values())
 
     def _accept(self, finding: Finding, stops: bool) -> None:
@@ -139,6 +146,17 @@ class RunFindings:
             except OSError as error:
                 note_swallowed(error)
                 logger.warning("Could not write %s: %s", self.file, error)
+
+    def send(self, summary: str = "") -> None:
+        """Bring the trackers up to date. Each finding is news to them once."""
+        with self._lock:
+            texts = {finding.code: str(finding) for finding in self.findings}
+            new = [each.code for each in self.findings if (each.code, each.step) not in self._sent]
+            self._sent |= {(finding.code, finding.step) for finding in self.findings}
+        trackers = Trackers(self._run.trainer)
+        trackers.write_findings(texts, new)
+        if summary and texts:
+            trackers.write_text("health/findings", without_folders("\n\n".join([summary, *texts.values()])))
 
     def sum_up(self, weights_broken: bool) -> str:
         tally = self._run.tally

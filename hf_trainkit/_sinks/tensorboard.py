@@ -5,7 +5,9 @@ import textwrap
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
 
 from tensorboard.compat import tf
 from tensorboard.compat.proto.event_pb2 import Event
@@ -15,10 +17,13 @@ from hf_trainkit._history.points import TRAIN, Point
 from hf_trainkit._sinks.catch_up import catch_up_events, contradicts
 from hf_trainkit._sinks.event_files import OWN_MARK, AppendingWriter, event_file_names, names_in, read_events
 from hf_trainkit._sinks.folders import folder_name, free_folder, runs_in
+from hf_trainkit._sinks.sink import RUNNING, Rows, Sink
 from hf_trainkit._text import printable
 
+TENSORBOARD = "TensorBoard"
 
-class TensorBoardSink:
+
+class TensorBoardSink(Sink):
     """Takes the free folder `root/name`, or a numbered one, when it first has something to write.
 
     `borrowed` writers are the caller's: they are used for their splits and never closed. Text is shown as it
@@ -59,6 +64,20 @@ class TensorBoardSink:
     def write_text(self, tag: str, text: str, step: int) -> None:
         self.writer(TRAIN).add_text(tag, _as_literal(text), step)
         self.flush()
+
+    def write_table(self, tag: str, columns: Sequence[str], rows: Rows, step: int, as_text: str) -> None:
+        self.write_text(tag, as_text, step)
+
+    def write_findings(self, findings: Mapping[str, str], new: Collection[str], step: int) -> None:
+        for code in new:
+            self.write_text(f"health/{code}", findings[code], step)
+
+    def write_status(self, status: str, detail: str, step: int) -> None:
+        if status != RUNNING:  # Text cannot be replaced here, and growing curves say as much.
+            self.write_text("status", f"{status}\n{detail}", step)
+
+    def write_page(self, file: Path, is_final: bool) -> None:
+        """TensorBoard cannot show a page."""
 
     def catch_up(self, history: Iterable[Point], step: int | None) -> bool:
         """Make the folder show `history`, and nothing after `step`. Return whether that took any writing."""
@@ -132,6 +151,20 @@ class TensorBoardSink:
                 if file.endswith(self.id):
                     _remove(os.path.join(split_folder, file))
             time.sleep(int(self.id, 16) % 200 / 1000)
+
+
+class NotesSink(TensorBoardSink):
+    """A folder for text alone, which is made only when there is something to tell."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(*os.path.split(folder))
+
+    def write_text(self, tag: str, text: str, step: int) -> None:
+        with closing(AppendingWriter(self.folder)) as writer:
+            writer.add_text(tag, _as_literal(text), step)
+
+    def write_status(self, status: str, detail: str, step: int) -> None:
+        """A status alone is no reason to make the folder."""
 
 
 def _as_literal(text: str) -> str:

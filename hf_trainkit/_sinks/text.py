@@ -1,46 +1,23 @@
-"""Where a callback that draws no curves puts its text."""
+"""Text for a tracker: where the private kind is kept, and what a table looks like as text."""
 
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 
-from transformers import Trainer
-from transformers.integrations import TensorBoardCallback
-
-from hf_trainkit._history.points import TRAIN
-from hf_trainkit._sinks.event_files import AppendingWriter, is_remote
-from hf_trainkit._sinks.tensorboard import TensorBoardSink
-from hf_trainkit._trainer.events import callbacks_of
-from hf_trainkit._trainer.versions import chosen_logging_dir
+from hf_trainkit._sinks.sink import Rows
 
 # Trainer's push_to_hub uploads all of the output folder but the names that start with an underscore.
 PRIVATE_FOLDER = "_sample_replies"
+_WIDEST_CELL = 40
 
 
-class OwnsTensorBoard:
-    """A callback whose TensorBoard run the others may write to."""
-
-    def _tensorboard(self, trainer: Trainer) -> TensorBoardSink:
-        raise NotImplementedError
-
-
-@contextmanager
-def tensorboard_for_text(trainer: Trainer, *, is_private: bool = False) -> Iterator[TensorBoardSink]:
-    """Yield the run's curves if a callback draws them, and else `<output_dir>/runs/notes`.
-
-    Private text goes to PRIVATE_FOLDER instead wherever that place is remote or would be pushed to the Hub.
-    """
-    output_dir, callbacks = str(trainer.args.output_dir), callbacks_of(trainer)
-    owner = next((each for each in callbacks if isinstance(each, OwnsTensorBoard)), None)
-    stock = next((each.tb_writer for each in callbacks if isinstance(each, TensorBoardCallback)), None)
-    sink = owner._tensorboard(trainer) if owner else stock and TensorBoardSink("", "", {TRAIN: stock})
-    notes = os.path.join(chosen_logging_dir(trainer.args) or os.path.join(output_dir, "runs"), "notes")
-    if is_private and _may_be_uploaded(sink.text_folder if sink else notes, output_dir):
-        sink, notes = None, os.path.join(output_dir, PRIVATE_FOLDER)
-    with ExitStack() as stack:
-        yield sink or TensorBoardSink("", "", {TRAIN: stack.enter_context(closing(AppendingWriter(notes)))})
-
-
-def _may_be_uploaded(folder: str, output_dir: str) -> bool:
-    return is_remote(folder) or Path(folder).resolve().is_relative_to(Path(output_dir).resolve())
+def table_as_text(columns: Sequence[str], rows: Rows) -> str:
+    """Return a grid, or if a cell is too long for one, a paragraph for each row."""
+    cells = [[str(cell) for cell in row] for row in (columns, *rows)]
+    if any(len(cell) > _WIDEST_CELL or "\n" in cell for row in cells[1:] for cell in row):
+        return "\n\n".join(
+            "\n".join(
+                f"{name}: {cell}".replace("\n", "\n  ") for name, cell in zip(columns, row, strict=False)
+            )
+            for row in cells[1:]
+        )
+    widths = [max(map(len, column)) for column in zip(*cells, strict=False)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -2,15 +2,19 @@
 
 import os
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hf_trainkit._history.points import CURVE, SUMMARY, TRAIN, Point
 from hf_trainkit._history.series import Series
 from hf_trainkit._sinks.folders import shortened
+from hf_trainkit._sinks.sink import FAILED, Rows, Sink
 from hf_trainkit._text import printable
 
+WANDB = "W&B"
 # The axis that report_to="wandb" uses. Passing `step=` instead would make W&B drop points.
 STEP_KEY = "train/global_step"
 POINTS_PER_CURVE = 400
@@ -18,9 +22,10 @@ POINTS_PER_CURVE = 400
 ROWS_PER_PANEL = 2000
 # A panel's name becomes part of an artifact's, which may have 128 characters.
 _LONGEST_PANEL_NAME = 64
+_LONGEST_ALERT = 4000
 
 
-class WandbSink:
+class WandbSink(Sink):
     def __init__(self, run: Any) -> None:
         self._run = run
         self._keys_with_axis: set[str] = set()
@@ -40,12 +45,34 @@ class WandbSink:
         for step, row in sorted(rows.items()):
             self._run.log(row | {STEP_KEY: step})
 
-    def write_table(
-        self, tag: str, columns: Sequence[str], rows: Sequence[Sequence[object]], step: int
-    ) -> None:
+    def write_text(self, tag: str, text: str, step: int) -> None:
+        self._run.summary[_key(tag)] = printable(text)
+
+    def write_table(self, tag: str, columns: Sequence[str], rows: Rows, step: int, as_text: str) -> None:
         import wandb
 
-        self._run.log({tag: wandb.Table(columns=list(columns), data=list(map(list, rows))), STEP_KEY: step})
+        # W&B refuses a column that holds both numbers and text unless it is told to expect them.
+        table = wandb.Table(columns=list(columns), data=list(map(list, rows)), allow_mixed_types=True)
+        self._run.log({_panel_name(tag): table, STEP_KEY: step})
+
+    def write_findings(self, findings: Mapping[str, str], new: Collection[str], step: int) -> None:
+        self._run.summary["trainkit/findings"] = ", ".join(findings) or "none"
+        for code in new:
+            self._run.alert(f"Finding: {code}", findings[code][:_LONGEST_ALERT], level="WARN")
+
+    def write_status(self, status: str, detail: str, step: int) -> None:
+        self._run.summary.update({"trainkit/status": status, "trainkit/status_detail": detail})
+        if status == FAILED:
+            self._run.alert("Training failed", detail[:_LONGEST_ALERT] or status, level="ERROR")
+
+    def write_page(self, file: Path, is_final: bool) -> None:
+        """A file replaces its last version, while each panel is kept, so only the final page gets a panel."""
+        import wandb
+
+        # A link to the page would show the next run in that folder by the time of `wandb sync`.
+        self._run.save(str(shutil.copy(file, self._run.dir)), base_path=self._run.dir, policy="now")
+        if is_final:
+            self._run.summary["trainkit/report"] = wandb.Html(file.read_text(encoding="utf-8"), inject=False)
 
     def write_panels(self, panels: Mapping[str, list[Series]], step: int) -> None:
         """Draw each metric's series on one chart. TensorBoard does that by itself, and W&B does not."""
@@ -56,6 +83,10 @@ class WandbSink:
 def active_run() -> Any:
     """Return W&B's open run, or None, without importing it."""
     return getattr(sys.modules.get("wandb"), "run", None)
+
+
+def active_sink() -> WandbSink | None:
+    return None if (run := active_run()) is None else WandbSink(run)
 
 
 def is_offline() -> bool:

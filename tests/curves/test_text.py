@@ -1,7 +1,7 @@
 import pytest
 
 from hf_trainkit import CombinedTensorBoardCallback
-from hf_trainkit._sinks.text import tensorboard_for_text
+from hf_trainkit._sinks.trackers import Trackers
 from hf_trainkit._trainer.subscriber import Subscriber
 from tests.support.curves import runs_under, warnings_in, written
 from tests.support.health import twisted, watched
@@ -10,8 +10,7 @@ from tests.support.trainers import classifier_trainer
 
 class Remarks(Subscriber):
     def on_train_begin(self, args, state, control, **kwargs):
-        with tensorboard_for_text(self._find_trainer()) as sink:
-            sink.write_text("remark", "Hi <EOL>\n*there*", state.global_step)
+        Trackers(self._find_trainer()).write_text("remark", "Hi <EOL>\n*there*")
 
     on_train_end = on_train_begin
 

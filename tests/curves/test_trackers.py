@@ -1,0 +1,103 @@
+import json
+import threading
+
+import pytest
+
+from hf_trainkit import CombinedTensorBoardCallback, CombinedWandbCallback, TrainingHealthCallback
+from hf_trainkit._health.finding import Finding
+from hf_trainkit._sinks.text import table_as_text
+from hf_trainkit._sinks.trackers import PrivateTrackers, Trackers
+from tests.support.bots import fresh_wandb
+from tests.support.curves import At, runs_under, wandb_runs, warnings_in, written
+from tests.support.health import twisted, watched
+from tests.support.trainers import classifier_trainer
+
+MATRIX = ["label", "cat", "dog"], [["cat", 9, 1], ["dog", 12, 8]]
+
+
+def alerts(run):
+    return [(each.alert.title, each.alert.level, each.alert.text) for each in run.records if each.alert.title]
+
+
+def write_everything(trainer, folder):
+    (page := folder / "report.html").write_text("<p>The page</p>")
+    trackers = Trackers(trainer)
+    trackers.write_table("confusion/eval", *MATRIX)
+    trackers.write_status("failed", "ValueError in /home/ann/train.py:12")
+    trackers.write_page(page, is_final=True)
+    PrivateTrackers(trainer).write_table("answers", ["answer"], [["My secret"]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("callbacks", "report_to"), [([CombinedWandbCallback], "none"), ([], "wandb")])
+def test_each_tracker_gets_all_but_the_private_text(tmp_path, callbacks, report_to):
+    with fresh_wandb() as wandb:
+        callbacks = [CombinedTensorBoardCallback, *callbacks]
+        trainer = classifier_trainer(tmp_path / "out", callbacks, max_steps=2, report_to=report_to)
+        trainer.train()
+        write_everything(trainer, tmp_path)
+        wandb.finish()
+    (run,) = wandb_runs(tmp_path)
+    ((_, table),) = run.values("confusion/eval.path")
+    assert json.loads((run.folder / "files" / table).read_text())["data"] == MATRIX[1]
+    assert alerts(run) == [("Training failed", "ERROR", "ValueError in …/train.py:12")]
+    assert run.summary["trainkit/status"] == "failed"
+    assert [file.read_text() for file in run.folder.rglob("*.html")] == ["<p>The page</p>"] * 2
+    assert not any(b"My secret" in file.read_bytes() for file in run.folder.rglob("*") if file.is_file())
+    texts = written(next((tmp_path / "out").glob("runs/*/train")))
+    assert texts["confusion/eval"] == [(2, "    label  cat  dog\n    cat    9    1\n    dog    12   8")]
+    assert texts["status"] == [(2, "    failed\n    ValueError in …/train.py:12")]
+    assert "answers" not in texts
+    assert "My secret" in written(tmp_path / "out/_sample_replies")["answers"][0][1]
+
+
+@pytest.mark.slow
+def test_a_run_that_the_trainer_does_not_log_to_gets_nothing(tmp_path):
+    with fresh_wandb() as wandb, wandb.init():
+        write_everything(classifier_trainer(tmp_path / "out"), tmp_path)
+    (run,) = wandb_runs(tmp_path)
+    assert (run.rows, alerts(run)) == ([], [])
+    assert runs_under(tmp_path / "out") == ["_sample_replies", "runs/notes"]
+    assert set(written(tmp_path / "out/runs/notes")) == {"confusion/eval"}
+
+
+@pytest.mark.slow
+def test_a_finding_is_one_alert_and_a_stall_is_told_while_it_lasts(tmp_path):
+    health, seen = TrainingHealthCallback(), []
+
+    def stall():
+        finding = Finding("stall", 3, "No step for a minute.", "Look at the loader.")
+        watchdog = threading.Thread(target=health._watch.findings.tell_now, args=[finding])
+        watchdog.start()
+        watchdog.join()
+        seen.append(wandb.run.summary["trainkit/findings"])
+
+    with fresh_wandb() as wandb:
+        watched(twisted("softmax", max_steps=4, report_to="wandb"), tmp_path)
+        wandb.finish()
+        classifier_trainer(tmp_path, [health, At(3, stall)], report_to="wandb").train()
+        wandb.finish()
+    stalled, mistaken = sorted(wandb_runs(tmp_path), key=lambda run: alerts(run)[0], reverse=True)
+    ((title, level, text),) = alerts(mistaken)
+    assert (title, level) == ("Finding: softmax-twice", "WARN")
+    assert "Fix:" in text
+    assert [title for title, *_ in alerts(stalled)] == ["Finding: stall"]
+    assert seen == ["stall"]
+
+
+@pytest.mark.slow
+@pytest.mark.swallows
+def test_a_tracker_that_fails_is_one_warning_and_the_others_go_on(tmp_path, caplog):
+    (tmp_path / "runs").touch()
+    with fresh_wandb() as wandb, wandb.init():
+        trackers = Trackers(classifier_trainer(tmp_path, report_to="wandb"))
+        trackers.write_text("first", "One")
+        trackers.write_text("second", "Two")
+        assert wandb.run.summary["second"] == "Two"
+    (warning,) = warnings_in(caplog)
+    assert warning.startswith("Cannot write first to TensorBoard")
+
+
+def test_a_table_of_long_cells_is_a_paragraph_for_each_row():
+    text = table_as_text(["prompt", "stopped"], [["One\nTwo", True], ["Three", False]])
+    assert text == "prompt: One\n  Two\nstopped: True\n\nprompt: Three\nstopped: False"
