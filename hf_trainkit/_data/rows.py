@@ -11,6 +11,7 @@ import torch
 from transformers import BatchEncoding, BatchFeature
 
 from hf_trainkit._data.forked import note_progress
+from hf_trainkit._trainer.known import is_known
 
 _BLOCK_ROWS = 64
 _STORED_BLOCK_ROWS = 4096
@@ -24,7 +25,10 @@ def is_stream(dataset: object) -> bool:
 def is_stored(dataset: Any) -> bool:
     """Return whether reading its rows runs no code of the user's, as a subclass or a transform would."""
     if type(dataset) is datasets.Dataset:
-        return dataset.format["type"] != "custom"
+        transform = dataset.format["format_kwargs"].get("transform")
+        # An older TRL puts this on every dataset. It leaves the tokens as they are stored.
+        is_trls = getattr(transform, "__name__", None) == "remove_none_values" and is_known(transform)
+        return dataset.format["type"] != "custom" or is_trls
     plain = (dict, list, tuple, BatchEncoding, BatchFeature)
     return type(dataset) in (list, tuple) and all(type(row) in plain for row in dataset[:1])
 
