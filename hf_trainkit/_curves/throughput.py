@@ -67,7 +67,10 @@ class ThroughputCallback(Subscriber):
 
     On several processes it also logs the slowest one's lag. At the end it says in one line where the time
     went, with a remedy if there is one. It never waits for a device between Trainer's logs.
+    The values reach every logger, and stay out of the lines that Trainer prints.
     """
+
+    _logs_off_console = True
 
     def __init__(self) -> None:
         self._clock: _Clock | None = None

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeGuard
@@ -12,10 +12,12 @@ from hf_trainkit._errors import InputError
 from hf_trainkit._history.facts import live_facts, saved_facts
 from hf_trainkit._history.history import History
 from hf_trainkit._history.meaning import Facts, Meaning
+from hf_trainkit._history.points import is_closing_summary
+from hf_trainkit._history.status import OWNER, Stage, Status
 
 _LARGEST_FILE = 2**30  # bytes
 STATE_FILE = "trainer_state.json"
-# What the callbacks leave at the end: a state's numbers, with no logged text and no paths.
+# What the callbacks leave: a state's numbers, with no logged text and no paths.
 RUN_FILE, RUN_FORMAT = "trainkit_run.json", 1
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 _EXPECTED = f"Give an output folder, a checkpoint or a {STATE_FILE}."
@@ -45,10 +47,42 @@ class Run:
     max_steps: int | None
     callback_states: dict[str, Any] = field(repr=False)
     facts: Facts = field(default_factory=Facts)
+    is_latest: bool = False  # A checkpoint is not: it cannot know what became of its run.
 
     @cached_property
     def meaning(self) -> Meaning:
         return Meaning(History(self.history, self.best_step), self.facts)
+
+    def stored(self, owner: str) -> Any:
+        """Return what a callback of ours keeps in the state under this key, if anything."""
+        ours = self.callback_states.get("hf_trainkit")
+        return ours.get(owner) if isinstance(ours, dict) else None
+
+    @cached_property
+    def recorded(self) -> Status | None:
+        """A run that was resumed without the callbacks carries an old record along, which does not count."""
+        status = Status.from_record(self.stored(OWNER))
+        is_live = status and status.stage is Stage.RUNNING and self.is_latest
+        return status if status and (is_live or status.step == self.last_step) else None
+
+    @cached_property
+    def status(self) -> Status:
+        recorded = self.recorded or Status()
+        if self.recorded and (self.is_latest or recorded.stage is not Stage.RUNNING):
+            return replace(recorded, step=self.last_step).as_of_now()
+        known = Status(step=self.last_step, max_steps=self.max_steps or 0, resumes=recorded.resumes)
+        health, control = self.stored("health"), self.callback_states.get("TrainerControl")
+        if isinstance(health, dict) and health.get("stopped_by"):
+            return replace(known, stage=Stage.STOPPED, cause=str(health["stopped_by"]))
+        if self.max_steps and self.last_step >= self.max_steps:
+            return replace(known, stage=Stage.FINISHED)
+        arguments = control.get("args") if isinstance(control, dict) else None
+        is_stopping = isinstance(arguments, dict) and arguments.get("should_training_stop")
+        if is_stopping or any(
+            is_closing_summary(log) and log["step"] == self.last_step for log in self.history
+        ):
+            return replace(known, stage=Stage.STOPPED if self.max_steps else Stage.FINISHED)
+        return known
 
 
 def is_trainer(source: object) -> TypeGuard[TrainerLike]:
@@ -70,6 +104,8 @@ def load_run(source: RunSource) -> Run:
         return _read(kept)
     # A later run, or save_state(). But copying a folder leaves its files' times in any order.
     saved, ended = _latest_state(path), _read(kept)
+    if saved.recorded and ended.recorded and saved.recorded.time != ended.recorded.time:
+        return ended if ended.recorded.time > saved.recorded.time else replace(saved, is_latest=True)
     return ended if _continues(ended, saved) else saved
 
 
@@ -110,6 +146,7 @@ def _of_trainer(trainer: TrainerLike) -> Run:
         max_steps=state.max_steps or None,
         callback_states=dict(state.stateful_callbacks or {}),
         facts=live_facts(trainer),
+        is_latest=True,
     )
 
 
@@ -182,6 +219,7 @@ def _read(file: Path) -> Run:
         max_steps=_whole(state.get("max_steps")) or None,
         callback_states=callback_states if isinstance(callback_states, dict) else {},
         facts=saved_facts(state, best_step, (folder, output_dir / f"checkpoint-{last_step}")),
+        is_latest=file.name == RUN_FILE,
     )
 
 

@@ -11,16 +11,17 @@ from typing import Any
 from transformers import Trainer
 
 from hf_trainkit._files import replacing
-from hf_trainkit._history import settings, time_spent
+from hf_trainkit._history import settings, status, time_spent
 from hf_trainkit._history.history import flattened
 from hf_trainkit._history.points import as_number
 from hf_trainkit._history.run import RUN_FILE, RUN_FORMAT, load_run
+from hf_trainkit._history.set_names import SetNames
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.run import run_folder
 from hf_trainkit._trainer.stored import STATE_KEY, stored_state
 from hf_trainkit._trainer.warn_once import WarnOnce
 
-_SHARED_STATES = ("version", "health", "tensorboard", settings.OWNER, time_spent.OWNER)
+_SHARED_STATES = ("version", "health", "tensorboard", settings.OWNER, status.OWNER, time_spent.OWNER)
 
 
 def note_settings(trainer: Trainer) -> None:
@@ -33,23 +34,32 @@ def note_settings(trainer: Trainer) -> None:
         _warn(trainer)(f"The run's settings cannot be read ({error!r}), so its report will lack them.")
 
 
+def has_trained(trainer: Trainer) -> bool:
+    """An attempt that failed before its first step counts."""
+    by_owner: Any = trainer.state.stateful_callbacks
+    return status.OWNER in by_owner.get(STATE_KEY, ()) or bool(
+        trainer.state.max_steps and trainer.state.global_step
+    )
+
+
 def keep_run(trainer: Trainer) -> None:
     """Write the file, if this Trainer has trained: an evaluation alone must not replace a run's history."""
-    if not (trainer.args.should_save and trainer.state.max_steps and trainer.state.global_step):
+    if not (trainer.args.should_save and has_trained(trainer)):
         return
     if getattr(trainer, "saves_own_history", False):  # finetune does, and accounts for each file.
         return
     file = Path(run_folder(trainer)) / RUN_FILE
     try:
         run = load_run(trainer)
-        ours = run.callback_states.get(STATE_KEY, {})
+        run = (names := SetNames(run)).in_run(run)
+        ours = {owner: run.stored(owner) for owner in _SHARED_STATES if run.stored(owner) is not None}
         record = {
             "version": RUN_FORMAT,
             "global_step": run.last_step,
             "max_steps": run.max_steps,
             "best_global_step": run.best_step,
             "facts": asdict(run.facts),
-            "stateful_callbacks": {STATE_KEY: _no_folders({k: ours[k] for k in _SHARED_STATES if k in ours})},
+            "stateful_callbacks": {STATE_KEY: _no_folders(ours, names)},
             "log_history": list(map(_numbers, run.history)),
         }
         with replacing(file) as scratch:
@@ -65,12 +75,12 @@ def _numbers(entry: dict[str, Any]) -> dict[str, Any]:
     return {key: number for key, number in numbers.items() if number is not None}
 
 
-def _no_folders(value: Any) -> Any:
+def _no_folders(value: Any, names: SetNames) -> Any:
     if isinstance(value, dict):
-        return {key: _no_folders(item) for key, item in value.items()}
+        return {key: _no_folders(item, names) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_no_folders, value))
-    return settings.without_folders(value) if isinstance(value, str) else value
+        return [_no_folders(item, names) for item in value]
+    return settings.without_folders(names.in_text(value)) if isinstance(value, str) else value
 
 
 def _warn(trainer: Trainer) -> WarnOnce:

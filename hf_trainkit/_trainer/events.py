@@ -41,6 +41,8 @@ class Events(TrainerCallback):
     _checks_the_loss = False
     # Set to make `on_host` free for the tensors of training batches.
     _reads_batches_on_host = False
+    # Set to keep the values of `_training_logs` out of the lines that Trainer prints.
+    _logs_off_console = False
 
     def _on_loader(self, trainer: Trainer, loader: Any, split: str) -> None:
         """A loader was built. This may come on one rank alone."""
@@ -93,8 +95,14 @@ class Events(TrainerCallback):
         """Trainer is about to log its loss. Return values to add to that log, which every logger gets."""
         return {}
 
+    def _before_checkpoint(self, trainer: Trainer) -> None:
+        """Trainer is about to save a checkpoint. Unlike `on_save`, this also comes for the one on SIGTERM."""
+
     def _on_train_error(self, trainer: Trainer, error: BaseException) -> None:
-        """Training has raised, perhaps on this rank alone."""
+        """Training has raised, perhaps on this rank alone. `StatusKeeper` turns this into a status."""
+
+    def _before_adding(self, trainer: Trainer, kind: type[TrainerCallback]) -> None:
+        """`add_callback` was called with a callback of this class."""
 
 
 def callbacks_of(trainer: Trainer) -> list[TrainerCallback]:

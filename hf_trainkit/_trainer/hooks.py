@@ -14,6 +14,7 @@ from typing import Any, SupportsIndex
 import torch
 from transformers import Trainer
 
+from hf_trainkit._trainer.console import off_console
 from hf_trainkit._trainer.events import Batch, Events, Phase, callbacks_of
 from hf_trainkit._trainer.host_copies import LoadedBatches
 from hf_trainkit._trainer.known import is_known
@@ -24,7 +25,7 @@ _HOME = "_trainkit_hooks"
 # `copy` and `pickle` look this up on the instance, which lets a copy get hooks of its own.
 _REDUCE = "__reduce_ex__"
 
-_WAITING_LOGS, _ADDED_METRICS = "waiting logs", "added metrics"
+_WAITING_LOGS, _UNPRINTED, _ADDED_METRICS = "waiting logs", "unprinted keys", "added metrics"
 
 Call = Callable[..., Any]
 
@@ -40,6 +41,7 @@ class Hooks:
         self._wrappers: dict[str, _Wrapper] = {}
         self.notes: dict[object, Any] = {}
         self.phases: list[Phase] = []  # the outermost first
+        self.is_in_loop = False
         vars(trainer).update({_HOME: self, _REDUCE: self._reduce})
 
     @classmethod
@@ -301,8 +303,9 @@ def _log_evaluate_save(
         subscriber._before_logging(trainer)
     # This log comes on every rank, unlike a user's own, so the subscribers may use collectives for it.
     if trainer.control.should_log and trainer.state.global_step > trainer._globalstep_last_logged:
-        logs = {key: value for each in subscribers for key, value in each._training_logs(trainer).items()}
-        Hooks.of(trainer).notes[_WAITING_LOGS] = logs
+        added, notes = [(each, each._training_logs(trainer)) for each in subscribers], Hooks.of(trainer).notes
+        notes[_WAITING_LOGS] = {key: value for _, logs in added for key, value in logs.items()}
+        notes[_UNPRINTED] = {key for each, logs in added if each._logs_off_console for key in logs}
     return act(*args, **kwargs)
 
 
@@ -312,20 +315,38 @@ def _log(
     notes = Hooks.of(trainer).notes
     if "loss" in logs:
         logs.update({key: value for key, value in notes.pop(_WAITING_LOGS, {}).items() if key not in logs})
-    result = log(logs, *args, **kwargs)
+    with off_console(trainer, notes.pop(_UNPRINTED, ()) if "loss" in logs else ()):
+        result = log(logs, *args, **kwargs)
     # `evaluate()` returns this dict, and a search's default objective is the sum of its scores.
     for key in notes.get(_ADDED_METRICS, ()) if trainer.state.is_hyper_param_search else ():
         logs.pop(key, None)
     return result
 
 
-def _train(trainer: Trainer, subscribers: list[Events], loop: Call, /, *args: Any, **kwargs: Any) -> Any:
+def _save(trainer: Trainer, subscribers: list[Events], save: Call, /, *args: Any, **kwargs: Any) -> Any:
+    for subscriber in subscribers:
+        subscriber._before_checkpoint(trainer)
+    return save(*args, **kwargs)
+
+
+def _add_callback(trainer: Trainer, subscribers: list[Events], add: Call, /, callback: Any) -> Any:
+    for subscriber in subscribers:
+        subscriber._before_adding(trainer, callback if isinstance(callback, type) else type(callback))
+    return add(callback)
+
+
+def _train(trainer: Trainer, _: list[Events], loop: Call, /, *args: Any, **kwargs: Any) -> Any:
+    hooks = Hooks.of(trainer)
+    # Of the two loops, the outer one tells of an error, to whoever subscribes by then.
+    is_outer, hooks.is_in_loop = not hooks.is_in_loop, True
     try:
         return loop(*args, **kwargs)
     except BaseException as error:
-        for subscriber in subscribers:
+        for subscriber in hooks._subscribers("_run_epoch") if is_outer else ():
             subscriber._on_train_error(trainer, error)
         raise
+    finally:
+        hooks.is_in_loop = not is_outer
 
 
 # Each method of Trainer, what runs in its place, and the events that need it.
@@ -348,5 +369,9 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
     "compute_loss": (_compute_loss, "_around_loss", "_loss_watcher"),
     "_maybe_log_save_evaluate": (_log_evaluate_save, "_before_logging", "_training_logs"),
     "log": (_log, "_training_logs", "_evaluation_logs"),
+    "_save_checkpoint": (_save, "_before_checkpoint"),
+    "add_callback": (_add_callback, "_before_adding"),
     "_inner_training_loop": (_train, "_on_train_error"),
+    # A callback that is added later first meets its Trainer inside that loop. Version 4 lacks this method.
+    "_run_epoch": (_train, "_on_train_error"),
 }

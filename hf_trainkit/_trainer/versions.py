@@ -21,6 +21,14 @@ def length_grouping(args: TrainingArguments) -> tuple[str, bool]:
     return "group_by_length=True", bool(getattr(args, "group_by_length", False))
 
 
+def recomputing_activations(args: TrainingArguments) -> tuple[str, bool]:
+    """Return the setting that trades time for the activations' memory, and whether it is on."""
+    name = (
+        "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    )
+    return name, bool(getattr(args, name))
+
+
 def list_as_special(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
     """Put tokens that are already in the vocabulary into `all_special_tokens`."""
     missing = [token for token in tokens if token not in tokenizer.all_special_tokens]
