@@ -66,7 +66,7 @@ def run_obstacle(trainer: Trainer, wrapped: nn.Module) -> str | None:
 
 def outputs_reader(trainer: Trainer, returns_outputs: bool) -> str | None:
     """Ask as `compute_loss` is called. Return who may read more of the model's output than its loss."""
-    if trainer.compute_loss_func is not None:
+    if callable(trainer.compute_loss_func):  # GRPO puts a string there.
         return "compute_loss_func may read the logits of every position. Leave the loss to the model"
     if trainer.label_smoother is not None:
         return "label smoothing reads the logits of every position. Set label_smoothing_factor=0"
