@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
     from hf_trainkit._dialogue.setup import setup_dialogue
     from hf_trainkit._fast.callback import PaddingFreeCallback
+    from hf_trainkit._generation.callback import GenerationMetricsCallback
     from hf_trainkit._health.callback import TrainingHealthCallback
     from hf_trainkit._health.diagnose import diagnose
     from hf_trainkit._health.finding import Finding
@@ -40,6 +41,7 @@ __all__ = [
     "CombinedWandbCallback",
     "DialogueCollator",
     "Finding",
+    "GenerationMetricsCallback",
     "LengthLimit",
     "LossTermsCallback",
     "PaddingFreeCallback",
@@ -67,6 +69,7 @@ _HOMES = {
     "CombinedWandbCallback": "_curves.wandb",
     "DialogueCollator": "_dialogue.collator",
     "Finding": "_health.finding",
+    "GenerationMetricsCallback": "_generation.callback",
     "LengthLimit": "_length.limit",
     "LossTermsCallback": "_curves.loss_terms",
     "PaddingFreeCallback": "_fast.callback",

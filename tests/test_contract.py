@@ -105,7 +105,10 @@ def test_it_evaluates_and_predicts_without_training(callback, tmp_path, caplog):
         metrics = trainer.evaluate() | trainer.predict(trainer.eval_dataset).metrics
         return set(metrics), metrics["eval_loss"], metrics["test_loss"], next_random_numbers()
 
-    assert outcome(callback()) == outcome()
+    (keys, *values), (plain_keys, *plain_values) = outcome(callback()), outcome()
+    generates = callback is hf_trainkit.GenerationMetricsCallback
+    assert keys == plain_keys | ({"eval_exact_match", "eval_stop_rate"} if generates else set())
+    assert values == plain_values
     assert warnings_in(caplog) == []
 
 

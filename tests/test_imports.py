@@ -14,11 +14,15 @@ BASE = {"_errors", "_files", "_log", "_text"}
 FLOORS = [
     {"_history", "_trainer"},
     {"_data", "_sinks"},
-    {"_chats", "_curves", "_dialogue", "_fast", "_health", "_length", "_report"},
+    {"_chats", "_curves", "_dialogue", "_fast", "_generation", "_health", "_length", "_report"},
     {"_finetune", "_recommended"},
     {"_cli"},
 ]
-DOORS = {"_dialogue": {"_fast.callback", "_length.limit"}, "_report": {"_health.diagnose", "_health.finding"}}
+DOORS = {
+    "_dialogue": {"_fast.callback", "_length.limit"},
+    "_generation": {"_length.limit"},
+    "_report": {"_health.diagnose", "_health.finding"},
+}
 PARTS = set().union(*FLOORS)
 HEAVY = {"accelerate", "datasets", "evaluate", "matplotlib", "tensorboard", "torch", "transformers", "wandb"}
 

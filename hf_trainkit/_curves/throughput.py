@@ -133,6 +133,10 @@ class ThroughputCallback(Subscriber):
             clock.pause_began = perf_counter()
 
     def _on_evaluation_end(self, trainer: Trainer, prefix: str, rows: int) -> None:
+        self.on_evaluate()
+
+    def on_evaluate(self, *events: Any, **kwargs: Any) -> None:
+        # Generating answers, after the loop, is a part of the evaluation too.
         if clock := self._clock:
             clock.spent.evaluation += _end_pause(clock)
 

@@ -15,11 +15,9 @@ from hf_trainkit._dialogue.generation import MAX_NEW_TOKENS, Replier, Turn
 from hf_trainkit._dialogue.relevance import Ranker
 from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.generating import GREEDY
 
 logger = get_logger(__name__)
-
-# These are the defaults of `generate`. It warns of any other value when it does not sample.
-_GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
 
 class NoModelError(InputError, FileNotFoundError):
@@ -144,7 +142,7 @@ def _sampling_options(temperature: float | None, top_k: int | None, top_p: float
     if top_p is not None and not 0 < top_p <= 1:
         raise InputError(f"top_p must be above 0 and at most 1, such as 0.9, but is {top_p!r}.")
     if temperature == 0:
-        return _GREEDY
+        return GREEDY
     options = {"temperature": temperature and float(temperature), "top_k": top_k, "top_p": top_p}
     given = {name: value for name, value in options.items() if value is not None}
     return given | {"do_sample": True} if given else {}

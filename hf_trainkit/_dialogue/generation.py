@@ -16,8 +16,7 @@ from hf_trainkit._dialogue.defusing import special_tokens
 from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._trainer.aside import preserved_random_state
-from hf_trainkit._trainer.generating import with_attention_masks
-from hf_trainkit._trainer.model import eval_mode
+from hf_trainkit._trainer.generating import generate_ids, stop_ids
 
 Turn = dict[str, str]
 
@@ -53,12 +52,6 @@ def why_it_cannot_chat(model: Any, tokenizer: Any) -> str | None:
     return None
 
 
-def stop_ids(*configs: Any) -> list[int]:
-    """A config's `eos_token_id` is one id, a list of them or None."""
-    values = [getattr(config, "eos_token_id", None) for config in configs]
-    return [id_ for ids in values for id_ in ([ids] if isinstance(ids, int) else ids or [])]
-
-
 def store_sampling(model: Any) -> None:
     """Write the settings that a chat uses into the generation config, where other programs find them."""
     config = model.generation_config
@@ -84,12 +77,8 @@ class Replier:
         limit = max_length or length_limit(model).tokens
         self.max_new_tokens = min(max_new_tokens, limit // 2) if limit else max_new_tokens
         self._prompt_room = limit - self.max_new_tokens if limit else None
-        ends = stop_ids(model.generation_config)
         # A model that goes on to another speaker's token has finished its own turn.
-        self._stops = {*ends, *special_tokens(tokenizer)}
-        # Finished rows go on with this token. Fed its own pad token, GPT-2 would warn of a missing mask.
-        pad = getattr(model.config, "pad_token_id", None)
-        self._filler = min(set(ends) - {pad} or self._stops)
+        self._stops = {*stop_ids(model.generation_config), *special_tokens(tokenizer)}
 
     def prompt(self, messages: Sequence[Turn]) -> Prompt:
         """Leave room for the reply by dropping the oldest turns, but never an opening system message."""
@@ -114,30 +103,12 @@ class Replier:
     ) -> list[Reply]:
         """Reply to a batch. `options` go to `generate`, and `on_text` streams a batch of one."""
         options = _sampling_for(self._model.generation_config) | options
-        device = self._model.device
-        width = max(len(prompt.ids) for prompt in prompts)
-        pad = self._filler
-        rows = [[pad] * (width - len(prompt.ids)) + prompt.ids for prompt in prompts]
-        mask = [[0] * (width - len(prompt.ids)) + [1] * len(prompt.ids) for prompt in prompts]
-        with eval_mode(self._model), with_attention_masks(self._model), _seeded(device, seed):
-            output = self._model.generate(
-                input_ids=torch.tensor(rows, device=device),
-                attention_mask=torch.tensor(mask, device=device),
-                max_new_tokens=self.max_new_tokens,
-                max_length=None,
-                eos_token_id=sorted(self._stops),
-                pad_token_id=pad,
-                logits_processor=LogitsProcessorList([_SaySomething(self, width)]),
-                streamer=on_text and _Streamer(self.decode, on_text),
-                num_beams=1,
-                num_return_sequences=1,
-                return_dict_in_generate=False,
-                use_cache=True,
-                **options,
-            )
-        return [
-            Reply(self.decode(ids), not self._stops.isdisjoint(ids)) for ids in output[:, width:].tolist()
-        ]
+        ids = [prompt.ids for prompt in prompts]
+        options["logits_processor"] = LogitsProcessorList([_SaySomething(self, max(map(len, ids)))])
+        options["streamer"] = on_text and _Streamer(self.decode, on_text)
+        with _seeded(self._model.device, seed):
+            said = generate_ids(self._model, ids, self._stops, self.max_new_tokens, **options)
+        return [Reply(self.decode(ids), not self._stops.isdisjoint(ids)) for ids in said]
 
     def decode(self, ids: Sequence[int]) -> str:
         words = [id for id in ids if id not in self._stops]

@@ -1,23 +1,20 @@
 """Hearing what the bot says while it trains."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from transformers import Trainer
 
 from hf_trainkit._dialogue.generation import Replier, Reply, Turn
 from hf_trainkit._errors import InputError
-from hf_trainkit._log import get_logger, note_swallowed
+from hf_trainkit._log import get_logger
 from hf_trainkit._sinks.trackers import PrivateTrackers
 from hf_trainkit._sinks.wandb import active_run
 from hf_trainkit._text import printable
-from hf_trainkit._trainer.aside import model_aside
-from hf_trainkit._trainer.generating import needs_every_rank, ready_to_generate
+from hf_trainkit._trainer.generating import generate_aside, needs_every_rank
 from hf_trainkit._trainer.hooks import Hooks
-from hf_trainkit._trainer.known import unknown_hook
 from hf_trainkit._trainer.loaders import tokenizer_among
-from hf_trainkit._trainer.model import model_of
-from hf_trainkit._trainer.ranks import attempt_together, on_any_rank
 from hf_trainkit._trainer.run import is_new_evaluation
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
@@ -74,23 +71,9 @@ class SampleRepliesCallback(Subscriber):
 
     def _sample(self, trainer: Trainer) -> list[Reply]:
         """Call it on every rank. The main one gets the replies, or none after a warning."""
-        replies: list[Reply] | Exception = []
-        hook, together = unknown_hook(model_of(trainer)), needs_every_rank(trainer)
-        if on_any_rank(bool(hook), trainer.args) if together else hook:
-            replies = RuntimeError(
-                f"{hook or 'a hook'} may remember what it sees, and so change training. "
-                "Remove the hook, or chat with a checkpoint instead."
-            )
-        elif together:
-            replies = attempt_together(lambda: self._generate(trainer), trainer.args)
-        elif trainer.is_world_process_zero():
-            try:
-                replies = self._generate(trainer)
-            except InputError as error:  # such as a model that cannot chat
-                replies = error
-            except Exception as error:
-                note_swallowed(error)
-                replies = error
+        if not (needs_every_rank(trainer) or trainer.is_world_process_zero()):
+            return []
+        replies = generate_aside(trainer, partial(self._generate, trainer))
         if isinstance(replies, Exception):
             self._warn(
                 f"SampleRepliesCallback shows no replies, and the run goes on: {replies}", about="replies"
@@ -98,13 +81,12 @@ class SampleRepliesCallback(Subscriber):
             return []
         return replies
 
-    def _generate(self, trainer: Trainer) -> list[Reply]:
+    def _generate(self, trainer: Trainer, **options: Any) -> list[Reply]:
         tokenizer = tokenizer_among(trainer.processing_class, trainer.data_collator)
         replier = Replier(trainer.model, tokenizer, self.max_new_tokens)
         prompts = [replier.prompt(messages) for messages in self.prompts]
-        with model_aside(model_of(trainer), trainer.args.device), ready_to_generate(trainer) as options:
-            batches = (prompts[first : first + _BATCH] for first in range(0, len(prompts), _BATCH))
-            return [reply for batch in batches for reply in replier.reply(batch, seed=0, **options)]
+        batches = (prompts[first : first + _BATCH] for first in range(0, len(prompts), _BATCH))
+        return [reply for batch in batches for reply in replier.reply(batch, seed=0, **options)]
 
     def _show(self, replies: list[Reply], trainer: Trainer) -> None:
         step, stopped = trainer.state.global_step, sum(reply.stopped for reply in replies)

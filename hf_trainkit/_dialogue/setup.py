@@ -8,7 +8,6 @@ from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_trainkit._dialogue.defusing import guard_own_template, upgrade_guard
 from hf_trainkit._dialogue.embeddings import related_ids, row_count, start_rows
-from hf_trainkit._dialogue.generation import stop_ids
 from hf_trainkit._dialogue.markers import EOL, PAD, plan_template, spare_token, token_ids
 from hf_trainkit._dialogue.own_template import OwnTemplateEncoder
 from hf_trainkit._dialogue.persona import checked_persona, give_own_template_a_persona
@@ -16,6 +15,7 @@ from hf_trainkit._dialogue.template import FORMAT, DialogueTemplate
 from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._log import get_logger
+from hf_trainkit._trainer.generating import stop_ids
 from hf_trainkit._trainer.ranks import is_main_process
 from hf_trainkit._trainer.versions import list_as_special
 

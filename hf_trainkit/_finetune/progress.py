@@ -127,8 +127,8 @@ def _duration(seconds: float) -> str:
 class MaskedSampleReplies(SampleRepliesCallback):
     """A bot that has learned a phone number should not write it into the run's logs."""
 
-    def _generate(self, trainer: Trainer) -> list[Reply]:
-        return [reply._replace(text=redact(reply.text)) for reply in super()._generate(trainer)]
+    def _generate(self, trainer: Trainer, **options: Any) -> list[Reply]:
+        return [reply._replace(text=redact(reply.text)) for reply in super()._generate(trainer, **options)]
 
 
 class RunNotes(TrainerCallback):

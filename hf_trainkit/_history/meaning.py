@@ -120,12 +120,8 @@ class Meaning:
         selected = self.selected_metric
         if selected and selected.metric != "loss" and split in (None, selected.split):
             return selected
-        # A language model's token accuracy only echoes its loss.
-        ranked = [
-            (rank, line)
-            for line in self.history.held_out(split)
-            if line.metric != "mean_token_accuracy" and (rank := _rank(line.metric))
-        ]
+        lines = filter(_is_telling, self.history.held_out(split))
+        ranked = [(rank, line) for line in lines if (rank := _rank(line.metric))]
         return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
     @cached_property
@@ -159,6 +155,12 @@ class Meaning:
 
 def _words(metric: str) -> str:
     return re.sub(r"[^a-z0-9]+", " ", metric.lower()).strip()
+
+
+def _is_telling(line: Series) -> bool:
+    """Token accuracy only echoes the loss, and free text such as a summary matches exactly only by luck."""
+    is_luck = line.metric == "exact_match" and not any(value >= 0.1 for value in line.values)
+    return line.metric != "mean_token_accuracy" and not is_luck
 
 
 def _rank(metric: str) -> tuple[bool, int] | None:

@@ -58,10 +58,13 @@ class Events(TrainerCallback):
         return nullcontext()
 
     def _on_sample_batch(self, trainer: Trainer) -> None:
-        """A batch of the training sample was scored. `on_prediction_step` does not come for these."""
+        """A batch of a sample was scored or answered. `on_prediction_step` does not come for these."""
 
     def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
         """The loop of `evaluate()` or `predict()` is about to start."""
+
+    def _on_prediction_batch(self, trainer: Trainer, batch: Any) -> None:
+        """That loop is about to work on this batch, whether it computes a loss or generates."""
 
     def _on_evaluation_end(self, trainer: Trainer, prefix: str, rows: int) -> None:
         """The loop has ended after this many rows, which for a stream may be this rank's alone."""

@@ -13,6 +13,7 @@ from typing import Any, SupportsIndex
 
 import torch
 from transformers import Trainer
+from transformers.trainer_utils import default_compute_objective
 
 from hf_trainkit._trainer.console import off_console
 from hf_trainkit._trainer.events import Batch, Events, Phase, callbacks_of
@@ -20,6 +21,7 @@ from hf_trainkit._trainer.host_copies import LoadedBatches
 from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.lockstep import FirstPassInLockstep, Lockstep
 from hf_trainkit._trainer.ranks import is_distributed
+from hf_trainkit._trainer.run import best_metric_key
 
 _HOME = "_trainkit_hooks"
 # `copy` and `pickle` look this up on the instance, which lets a copy get hooks of its own.
@@ -196,6 +198,8 @@ def _step(
 ) -> Any:
     if phase is Phase.PREDICTION_STEP and (args[2] if len(args) > 2 else kwargs.get("prediction_loss_only")):
         phase = Phase.LOSS_ONLY_STEP
+    for subscriber in subscribers if phase in (Phase.PREDICTION_STEP, Phase.LOSS_ONLY_STEP) else ():
+        subscriber._on_prediction_batch(trainer, args[1] if len(args) > 1 else kwargs.get("inputs"))
     with Hooks.of(trainer)._in_phase(phase), ExitStack() as contexts:
         for subscriber in subscribers:
             contexts.enter_context(subscriber._around_step(trainer))
@@ -318,8 +322,9 @@ def _log(
     with off_console(trainer, notes.pop(_UNPRINTED, ()) if "loss" in logs else ()):
         result = log(logs, *args, **kwargs)
     # `evaluate()` returns this dict, and a search's default objective is the sum of its scores.
-    for key in notes.get(_ADDED_METRICS, ()) if trainer.state.is_hyper_param_search else ():
-        logs.pop(key, None)
+    if trainer.state.is_hyper_param_search and trainer.compute_objective is default_compute_objective:
+        for key in set(notes.get(_ADDED_METRICS, ())) - {best_metric_key(trainer)}:
+            logs.pop(key, None)
     return result
 
 
@@ -356,7 +361,7 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
     "get_test_dataloader": (partial(_build_loader, "test"), "_on_loader"),
     "evaluate": (_evaluate, "_before_evaluation"),
     "training_step": (partial(_step, Phase.TRAINING_STEP), "_around_step"),
-    "prediction_step": (partial(_step, Phase.PREDICTION_STEP), "_around_step"),
+    "prediction_step": (partial(_step, Phase.PREDICTION_STEP), "_around_step", "_on_prediction_batch"),
     "compute_ref_log_probs": (partial(_step, Phase.REFERENCE_STEP), "_around_step"),
     "evaluation_loop": (
         _evaluation_loop,

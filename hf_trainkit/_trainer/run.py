@@ -13,6 +13,12 @@ def trial_number(trainer: Trainer) -> int | None:
     return getattr(getattr(trainer, "_trial", None), "number", None)
 
 
+def best_metric_key(trainer: Trainer) -> str:
+    """Return the key that Trainer needs among an evaluation's metrics to choose a checkpoint, or ""."""
+    name = trainer.args.metric_for_best_model
+    return f"eval_{name.removeprefix('eval_')}" if name else ""
+
+
 def loss_scale(trainer: Trainer) -> float | None:
     """Return fp16's scale, which falls when a step is skipped. Reading it waits for the device."""
     scaler = trainer.accelerator.scaler

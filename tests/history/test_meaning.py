@@ -33,6 +33,8 @@ def test_a_metrics_name_says_which_way_is_better(names, direction):
         ({"wer": [40, 30, 20, 25]}, {}, "wer", 150),
         ({"wer": [40, 30, 20, 25]}, {"best_metric": 0.2, "best_global_step": 100}, "loss", 100),
         ({"wer": [40, 30, 20, 25]}, {"best_metric": 40, "best_global_step": 50}, "wer", 150),
+        ({"exact_match": [0, 0, 0, 0.02], "rougeL": [0.1, 0.2, 0.3, 0.2]}, {}, "rougeL", 150),
+        ({"exact_match": [0, 0, 0, 0.5], "rougeL": [0.1, 0.2, 0.3, 0.2]}, {}, "exact_match", 200),
         ({"reward": [0, 1, 2, 3]}, {}, "reward", 200),
     ],
 )

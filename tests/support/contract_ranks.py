@@ -19,6 +19,7 @@ from tests.support.stateful import (
     chat_trainer,
     in_a_closure,
     mapped_stream,
+    prompted_rows,
     sampled_at,
     token_rows,
     weights_with_and_without,
@@ -39,7 +40,7 @@ def uneven_stream():
 
 
 def fails_for_the_sample_on_rank_1():
-    held_out = torch.tensor(list(token_rows(8, 1)["labels"]))
+    held_out = torch.tensor(list(prompted_rows(8, 1)["labels"]))
 
     def shrink(logits, labels):
         if RANK == 1 and not (labels[0] == held_out).all(1).any():

@@ -33,6 +33,12 @@ def token_rows(count, seed):
     return datasets.Dataset.from_dict({"input_ids": ids, "labels": ids})
 
 
+def prompted_rows(count, seed):
+    """The first half of each row is a prompt, so that there is something to answer."""
+    rows = token_rows(count, seed).to_list()
+    return datasets.Dataset.from_list([row | {"labels": [-100] * 4 + row["labels"][4:]} for row in rows])
+
+
 def chat_trainer(output_dir, callbacks=(), lora=False, setup=dict, **arguments):
     """A causal model with dropout and a chat template, which gives every callback something to do."""
     set_seed(0)
@@ -42,7 +48,7 @@ def chat_trainer(output_dir, callbacks=(), lora=False, setup=dict, **arguments):
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
-    parts = {"train_dataset": token_rows(16, seed=0), "eval_dataset": token_rows(8, seed=1)} | setup()
+    parts = {"train_dataset": token_rows(16, seed=0), "eval_dataset": prompted_rows(8, seed=1)} | setup()
     parts.pop("change_model", id)(model)
     args = training_arguments(output_dir, **arguments)
     return parts.pop("cls", Trainer)(
@@ -165,7 +171,7 @@ SOURCES = {
 
 def noisy(draw, row):
     ids = [int(draw()) % 64, *row["input_ids"][1:]]
-    return {"input_ids": ids, "labels": ids}
+    return {"input_ids": ids, "labels": [-100] * 4 + ids[4:]}
 
 
 def noisy_batch(draw, batch):

@@ -1,0 +1,75 @@
+"""The answers' section of the private page, which also shows what each answer was before.
+
+`answers-<prefix>.json`, beside the page, keeps those across a resume:
+
+    {"version": 1, "changes": {"<the example's key>": [[step, "the answer from that step on"], ...]}}
+"""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from transformers import Trainer
+
+from hf_trainkit._files import replacing
+from hf_trainkit._generation.answers import Answer
+from hf_trainkit._sinks.folders import folder_name, shortened
+from hf_trainkit._sinks.private_page import Table, private_folder, write_section
+from hf_trainkit._text import counted
+from hf_trainkit._trainer.run import run_folder
+
+_FORMAT = 1
+_LATEST_CHANGES = 4  # are kept, beside the first answer
+
+Changes = list[tuple[int, str]]
+
+
+def shown(answer: Answer) -> str:
+    return answer.text if answer.stopped else f"{answer.text} [did not stop]"
+
+
+def write_answers(trainer: Trainer, prefix: str, answers: list[Answer], own_steps: Collection[float]) -> Path:
+    """Return the page. `own_steps` are this run's earlier evaluations: the folder may hold another's."""
+    folder, step = (
+        private_folder(str(trainer.args.output_dir), run_folder(trainer)),
+        trainer.state.global_step,
+    )
+    name = shortened(f"answers-{folder_name(prefix)}", 200)
+    stored, changes = _read(folder / f"{name}.json"), dict[str, Changes]()
+    for answer in answers:
+        known = [(at, text) for at, text in stored.get(answer.key, ()) if at < step and at in own_steps]
+        if not known or known[-1][1] != shown(answer):
+            known.append((step, shown(answer)))
+        changes[answer.key] = known[:1] + known[1:][-_LATEST_CHANGES:]
+    with replacing(folder / f"{name}.json") as scratch:
+        scratch.write_text(json.dumps({"version": _FORMAT, "changes": changes}), encoding="utf-8")
+
+    def table(title: str, rows: list[Answer]) -> Table:
+        cells = [
+            (row.prompt, row.reference, shown(row), changes[row.key][-1][0], _before(changes[row.key]))
+            for row in rows
+        ]
+        columns = ("Prompt", "Reference", "Answer", "Since step", "Earlier answers")
+        return Table(f"{title} ({len(rows)})", columns, cells)
+
+    groups = {
+        "Answers that differ from the reference": [each for each in answers if each.text != each.reference],
+        "Exact matches": [each for each in answers if each.text == each.reference],
+    }
+    stopped = sum(answer.stopped for answer in answers)
+    summary = f"Greedy answers to {counted(len(answers), 'row')}, of which {stopped} stopped by themselves."
+    tables = [table(title, rows) for title, rows in groups.items() if rows]
+    return write_section(folder, name, f"What the model says: {prefix}, step {step}", [summary, *tables])
+
+
+def _before(changes: Changes) -> str:
+    return "\n".join(f"Step {step}: {text}" for step, text in reversed(changes[:-1]))
+
+
+def _read(file: Path) -> dict[str, Changes]:
+    if not file.exists():
+        return {}
+    try:
+        return json.loads(file.read_text(encoding="utf-8"))["changes"]
+    except (ValueError, LookupError, TypeError) as error:
+        raise OSError(f"{file} is damaged. Delete it, which loses only the earlier answers") from error
