@@ -99,3 +99,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+import_module(f"{__name__}._recommended.registry").register()  # for report_to="trainkit"

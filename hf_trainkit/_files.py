@@ -11,7 +11,8 @@ from pathlib import Path
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    # An upload that is under way would fail on a file that vanishes, and `push_to_hub` passes over this name.
+    scratch = path.with_name(f"_{uuid.uuid4().hex[:8]}.{path.name}")
     try:
         yield scratch
         os.replace(scratch, path)

@@ -3,11 +3,12 @@
 import argparse
 import json
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from hf_trainkit._health.diagnose import examine_saved
-from hf_trainkit._health.finding import Examination
+from hf_trainkit._health.finding import Examination, Finding
 from hf_trainkit._history.run import Run
+from hf_trainkit._history.status import Stage, Status
 from hf_trainkit._text import counted, printable
 
 HAS_FINDINGS = 1
@@ -17,7 +18,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hf-trainkit doctor",
         description="Say what is wrong with a run, from its history and the health callback's record.",
-        epilog="The exit code is 0 without findings, 1 with findings, and 2 for bad input.",
+        epilog="The exit code is 0 without findings, 1 with findings or for a run that died, "
+        "and 2 for bad input.",
     )
     parser.add_argument(
         "run", nargs="+", metavar="RUN", help="output folders, checkpoints or trainer_state.json files"
@@ -40,11 +42,23 @@ def main(argv: list[str]) -> int:
             for name, _, result in results
             for finding in result.findings
         ]
-        print(json.dumps(listed, indent=2))
+        deaths = [
+            asdict(_as_finding(run.status)) | ({} if is_one else {"run": name})
+            for name, run, _ in results
+            if run and run.status.has_died
+        ]
+        print(json.dumps(deaths + listed, indent=2))
     else:
         parts = (("" if is_one else f"== {each[0]}\n") + _report(*each) for each in results)
         print(printable("\n\n".join(parts)))
-    return HAS_FINDINGS if any(result.findings for *_, result in results) else 0
+    has_died = any(run and run.status.has_died for _, run, _ in results)
+    return HAS_FINDINGS if has_died or any(result.findings for *_, result in results) else 0
+
+
+def _as_finding(status: Status) -> Finding:
+    evidence = " ".join([str(status), *replace(status, advice="").details()])
+    fix = status.advice or "Look for the cause in the job's output, and resume from the last checkpoint."
+    return Finding(status.stage.replace(" ", "-"), status.step, evidence, fix)
 
 
 def _report(name: str, run: Run | None, result: Examination) -> str:
@@ -52,6 +66,8 @@ def _report(name: str, run: Run | None, result: Examination) -> str:
     lines = [f"{finding}\n" for finding in result.findings]
     lines += [f"{verdict} in {name}. {_scope(run, bool(result.findings))}", result.coverage()]
     wrap = textwrap.TextWrapper(100, "  ", "    ", break_on_hyphens=False).fill
+    if run and run.status.stage is not Stage.UNKNOWN:
+        lines = [str(run.status), *map(wrap, run.status.details()), "", *lines]
     return "\n".join([*lines, *map(wrap, result.skipped_lines())])
 
 
@@ -62,4 +78,5 @@ def _scope(run: Run | None, found: bool) -> str:
     logs = sum("loss" in entry for entry in run.history)
     total = f" of {run.max_steps:,}" if run.max_steps else ""
     scope = f"Its history has {counted(logs, 'training log')}, up to step {run.last_step:,}{total}."
+    scope += " How it ended is unknown." * (run.status.stage is Stage.UNKNOWN)
     return scope if logs > 2 or found else f"{scope} That is too few to judge: lower logging_steps."

@@ -13,9 +13,9 @@ from hf_trainkit._history.points import Point, as_number, evaluation_prefix, is_
 from hf_trainkit._log import note_swallowed
 from hf_trainkit._sinks.run_file import keep_run, note_settings
 from hf_trainkit._sinks.sink import OwnsSink, Sink
+from hf_trainkit._sinks.status import StatusKeeper
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.hooks import Hooks
-from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
 
 _FEWEST_POINTS = 10
@@ -30,7 +30,7 @@ class Start(Enum):
     RETRY = auto()  # auto_find_batch_size starts over
 
 
-class CurveCallback(Subscriber, OwnsSink):
+class CurveCallback(StatusKeeper, OwnsSink):
     """Hands a run's points to `_open` and `_draw`, on the main process only."""
 
     def __init__(self) -> None:
@@ -74,6 +74,7 @@ class CurveCallback(Subscriber, OwnsSink):
                 note_settings(trainer)
                 tell_of_settings(trainer)
             self._training, self._batch_size = True, state.train_batch_size or 0
+        super().on_train_begin()
 
     def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
         return first_loss_watcher(trainer)
@@ -116,8 +117,7 @@ class CurveCallback(Subscriber, OwnsSink):
         self._training = False
         if args.load_best_model_at_end and state.best_model_checkpoint:
             self._history.restored_step = state.best_global_step
-        if trainer := self._find_trainer():
-            keep_run(trainer)
+        super().on_train_end()
 
     def _record(self, entry: Mapping[str, Any] | None, args: TrainingArguments, state: TrainerState) -> None:
         if entry and state.is_world_process_zero:

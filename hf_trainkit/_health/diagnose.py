@@ -1,5 +1,6 @@
 """Judging a run from its Trainer, or from what it left on disk. Only a Trainer brings torch with it."""
 
+from dataclasses import replace
 from typing import Any
 
 from hf_trainkit._health.catalog import CODES, RULES, SETUP_CHECKS, is_symptom
@@ -103,7 +104,11 @@ def _record_of(run: Run) -> Examination | None:
     if not file.is_file():
         return stored
     is_newer = run.state_file.is_file() and file.stat().st_mtime >= run.state_file.stat().st_mtime
-    return read_record(file) if stored or is_newer else None
+    if stored is None:
+        return read_record(file) if is_newer else None
+    # The file is written only when there is news, so the state of a run that died may list more checks.
+    latest = read_record(file)
+    return replace(stored, findings=latest.findings) if len(stored.checked) > len(latest.checked) else latest
 
 
 def _stored_record(run: Run) -> Examination | None:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._health.catalog import CODES, is_symptom
-from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Finding
+from hf_trainkit._health.diagnose import examine
+from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Examination, Finding
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.record import OWNER, RECORD_FILE, as_record, recorded, write_record
 from hf_trainkit._health.stall import WAITING
+from hf_trainkit._history.run import load_run
 from hf_trainkit._history.settings import without_folders
 from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._sinks.trackers import Trackers
@@ -158,13 +160,16 @@ class RunFindings:
         if summary and texts:
             trackers.write_text("health/findings", without_folders("\n\n".join([summary, *texts.values()])))
 
+    def _coverage(self) -> str:
+        """Count as the page and `doctor` do, which also judge the whole history."""
+        try:
+            return examine(load_run(self._run.trainer)).coverage()
+        except Exception as error:
+            note_swallowed(error)
+            return Examination([], tuple(self._run.tally.checked), self._run.tally.skipped).coverage()
+
     def sum_up(self, weights_broken: bool) -> str:
-        tally = self._run.tally
-        gaps = sorted(tally.gaps)
-        coverage = (
-            f"{counted(len(tally.checked), 'check')} ran and {len(tally.skipped) - len(gaps)} did not apply."
-        )
-        coverage += f" Skipped: {', '.join(gaps)}." if gaps else ""
+        coverage = self._coverage()
         if not self.findings:
             return f"Health: no findings. {coverage}"
         listed = ", ".join(f"{finding.code} (step {finding.step:,})" for finding in self.findings)

@@ -1,34 +1,81 @@
-"""Leaving report.html in the output folder, and keeping a notebook's view of it up to date."""
+"""Keeping report.html in the output folder true, however the run ends, and a notebook's view of it."""
 
 import sys
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import torch
 from transformers import Trainer
 
+from hf_trainkit._history.status import Stage, Status
 from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._report.page import REPORT_FILE, notebook_view, summarize_as_logged, write_page
-from hf_trainkit._sinks.run_file import keep_run
+from hf_trainkit._report.summary import Summary
+from hf_trainkit._sinks.run_file import has_trained, keep_run, note_settings
+from hf_trainkit._sinks.status import StatusKeeper, note_sigterm, send_status, update_status
+from hf_trainkit._sinks.trackers import Trackers
 from hf_trainkit._trainer.aside import preserved_random_state
+from hf_trainkit._trainer.failure import note_shapes
 from hf_trainkit._trainer.run import run_folder
-from hf_trainkit._trainer.subscriber import Subscriber, call_last
+from hf_trainkit._trainer.sigterm import unwatch_sigterm, watch_sigterm
+from hf_trainkit._trainer.subscriber import call_last
 from hf_trainkit._trainer.warn_once import WarnOnce
 
 logger = get_logger(__name__)
 
+_LARGEST_SHARE = 0.005  # of the run's time, for the files and again for a notebook's drawings
 _SHORTEST_PAUSE = 2.0  # seconds between two drawings in a notebook
-_LARGEST_SHARE = 0.005  # of the run's time that those may take
+_REFRESH_SECONDS = 120.0
+_FREE_SECONDS = 2.0  # beyond that share, so that a young run's checkpoints all get their page
+_LEAST_PATIENCE = 900.0  # seconds. A checkpoint or a compilation that is yet to come may take minutes.
 
 
-class ReportCallback(Subscriber):
-    """Writes the page when training ends or fails, and again after each later evaluation."""
+@dataclass
+class _Schedule:
+    """When the files are written again."""
+
+    began: float = field(default_factory=perf_counter)
+    written: float = field(default_factory=perf_counter)
+    spent: float = 0.0
+    longest_gap: float = 0.0
+    has_checkpoint: bool = False  # that the files do not know of
+
+    @property
+    def affordable(self) -> float:
+        """Return the time from which the writing so far is within its share."""
+        return self.began + (self.spent - _FREE_SECONDS) / _LARGEST_SHARE
+
+    def is_due(self) -> bool:
+        now = perf_counter()
+        return (self.has_checkpoint or now >= self.written + _REFRESH_SECONDS) and now >= self.affordable
+
+    def patience(self) -> float:
+        """Return the seconds after which silence means that something is wrong."""
+        self.longest_gap = max(self.longest_gap, perf_counter() - self.written)
+        return max(_LEAST_PATIENCE, 3 * self.longest_gap)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        self.written, self.has_checkpoint = perf_counter(), False
+        self.spent += self.written - began
+
+
+class ReportCallback(StatusKeeper):
+    """Writes the page at the start, at each checkpoint, every few minutes, and at any kind of ending."""
 
     def __init__(self) -> None:
         self._warn = WarnOnce(__name__)
+        self._schedule: _Schedule | None = None  # while the main process trains
+        self._is_watching = False
         self._display_id: str | None = None
         self._has_news = False
         self._next_drawing = 0.0
@@ -38,47 +85,93 @@ class ReportCallback(Subscriber):
         # The trials of a search, and the attempts of auto_find_batch_size, take turns in one view.
         if not trainer or not (trainer.state.is_hyper_param_search or trainer.args.auto_find_batch_size):
             self._display_id = None
-        self._has_news, self._next_drawing = False, 0.0
+        self._has_news, self._next_drawing, self._is_watching = False, 0.0, False
+        super().on_train_begin()
 
     def on_epoch_begin(self, *events: Any, **kwargs: Any) -> None:
         if trainer := self._find_trainer():
             call_last(trainer, self)  # The page must have the others' closing findings and figures.
+            # By now, every callback that wants the signal for itself has found it untouched.
+            if not self._is_watching:
+                self._is_watching = True
+                watch_sigterm(partial(_on_sigterm, weakref.ref(trainer)))
+
+    def _on_batches(self, trainer: Trainer, batches: list[Any], began: float, waited: float) -> None:
+        note_shapes(trainer, batches)
 
     def on_log(self, *events: Any, **kwargs: Any) -> None:
         self._has_news = True
 
     def on_step_begin(self, *events: Any, **kwargs: Any) -> None:
         # Only now has the last step been scored and judged.
+        self._refresh()
         is_due = self._has_news and _in_notebook() and perf_counter() >= self._next_drawing
         if is_due and (trainer := self._find_trainer()) and trainer.state.is_world_process_zero:
             began = perf_counter()
-            with self._contained(trainer):
-                self._show(notebook_view(summarize_as_logged(trainer, is_training=True)))
+            with self._contained():
+                self._show(notebook_view(_summaries(trainer)))
             pause = max((perf_counter() - began) / _LARGEST_SHARE, _SHORTEST_PAUSE)
             self._has_news, self._next_drawing = False, began + pause
 
+    def on_prediction_step(self, *events: Any, **kwargs: Any) -> None:
+        self._refresh()
+
+    def on_save(self, *events: Any, **kwargs: Any) -> None:
+        if self._schedule:
+            self._schedule.has_checkpoint = True
+            self._refresh()
+
     def on_train_end(self, *events: Any, **kwargs: Any) -> None:
-        if trainer := self._find_trainer():
-            self._finish(trainer)
+        super().on_train_end()
+        unwatch_sigterm()
 
     def _on_train_error(self, trainer: Trainer, error: BaseException) -> None:
-        self._finish(trainer)
+        super()._on_train_error(trainer, error)
+        unwatch_sigterm()  # Only now, since a launcher sends SIGTERM as soon as one rank has failed.
 
     def on_evaluate(self, *events: Any, **kwargs: Any) -> None:
-        if (trainer := self._find_trainer()) and not trainer.is_in_train:
-            self._finish(trainer, quietly=True)
-
-    def _finish(self, trainer: Trainer, *, quietly: bool = False) -> None:
-        if not (trainer.state.is_world_process_zero and trainer.state.global_step):
-            return
-        with self._contained(trainer):
+        trainer = self._find_trainer()
+        if (
+            trainer
+            and not trainer.is_in_train
+            and trainer.state.is_world_process_zero
+            and has_trained(trainer)
+        ):
             keep_run(trainer)
-            summaries, file = summarize_as_logged(trainer), Path(run_folder(trainer)) / REPORT_FILE
-            if _in_notebook() and (self._display_id or not quietly):
+            self._write(trainer, is_final=True, shows=self._display_id is not None)
+
+    def _on_status(self, trainer: Trainer, status: Status) -> None:
+        if status.stage is Stage.RUNNING:
+            self._schedule = schedule = _Schedule()
+            note_settings(trainer)
+            self._write_news(trainer, schedule)
+            return
+        self._schedule = None
+        if file := self._write(trainer, is_final=True, shows=bool(status.step)):
+            ending = "" if status.ended_well else f"{status} {status.advice}".strip() + " "
+            logger.info("%sThe run on one page: %s", ending, file)
+
+    def _refresh(self) -> None:
+        if (schedule := self._schedule) and schedule.is_due() and (trainer := self._find_trainer()):
+            self._write_news(trainer, schedule)
+
+    def _write_news(self, trainer: Trainer, schedule: _Schedule) -> None:
+        with schedule.writing():
+            status = update_status(trainer, patience=schedule.patience())
+            keep_run(trainer)
+            if schedule.spent:  # The first status is sent as any change of it is.
+                send_status(trainer, status)
+            self._write(trainer, is_final=False, shows=False)
+
+    def _write(self, trainer: Trainer, *, is_final: bool, shows: bool) -> Path | None:
+        with self._contained():
+            summaries, file = _summaries(trainer), Path(run_folder(trainer)) / REPORT_FILE
+            if shows and _in_notebook():
                 self._show(notebook_view(summaries))
             write_page(summaries, file)
-            if not quietly:
-                logger.info("The run on one page: %s", file)
+            Trackers(trainer).write_page(file, is_final=is_final)
+            return file
+        return None
 
     def _show(self, view: str) -> None:
         from IPython.display import display
@@ -88,9 +181,10 @@ class ReportCallback(Subscriber):
         display(bundle, raw=True, display_id=self._display_id, update=is_shown)
 
     @contextmanager
-    def _contained(self, trainer: Trainer) -> Iterator[None]:
+    def _contained(self) -> Iterator[None]:
         try:
-            with preserved_random_state(trainer.args.device):
+            # A device that has failed may refuse any call, and nothing here draws on one.
+            with preserved_random_state(torch.device("cpu")):
                 yield
         except Exception as error:
             note_swallowed(error)
@@ -99,6 +193,15 @@ class ReportCallback(Subscriber):
                 "`hf-trainkit report` can make it later.",
                 about="failure",
             )
+
+
+def _summaries(trainer: Trainer) -> list[Summary]:
+    return summarize_as_logged(trainer, Path(run_folder(trainer)))
+
+
+def _on_sigterm(reference: "weakref.ref[Trainer]") -> None:
+    if trainer := reference():
+        note_sigterm(trainer)
 
 
 def _in_notebook() -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -54,10 +55,10 @@ def summarize(runs: Runs) -> list[Summary]:
     return [Summary(shown, examine(shown.source)) for shown in load_runs(runs)]
 
 
-def summarize_as_logged(trainer: TrainerLike, *, is_training: bool = False) -> list[Summary]:
+def summarize_as_logged(trainer: TrainerLike, folder: Path) -> list[Summary]:
     """Unlike `summarize`, this never loads a batch to check the set-up, so one rank may do it alone."""
-    run = load_run(trainer)
-    return [Summary(ShownRun(run.name, trainer, run), examine(run), is_training=is_training)]
+    run = replace(load_run(trainer), output_dir=folder)  # A search gives each trial a folder of its own.
+    return [Summary(ShownRun(run.name, trainer, run), examine(run))]
 
 
 def write_page(summaries: list[Summary], file: Path) -> None:

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._history import settings
-from hf_trainkit._history.run import Run, RunSource, is_trainer, load_run
+from hf_trainkit._history.run import Run, RunSource, as_path, is_trainer, load_run
 from hf_trainkit._history.set_names import SetNames
 from hf_trainkit._history.settings import SettingTexts, live_settings, saved_settings, without_folders
+from hf_trainkit._report.saved_scores import with_saved_scores
 
 Runs = RunSource | Iterable[RunSource]
 
@@ -33,16 +35,22 @@ class ShownRun:
         return saved_settings([run.state_file.parent, run.output_dir / f"checkpoint-{run.last_step}"])
 
     def stored(self, owner: str) -> Any:
-        ours = self.run.callback_states.get("hf_trainkit")
-        return ours.get(owner) if isinstance(ours, dict) else None
+        return self.run.stored(owner)
 
 
 def load_runs(runs: Runs) -> list[ShownRun]:
     sources = [runs] if isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable) else list(runs)
     if not sources:
         raise InputError("There is no run to show. Give at least one output folder or Trainer.")
-    loaded = list(map(load_run, sources))
+    loaded = list(map(_load, sources))
     return list(map(ShownRun, _distinct_names(loaded), sources, loaded))
+
+
+def _load(source: RunSource) -> Run:
+    """A checkpoint is shown as it was, without the scores that its run got later."""
+    run = load_run(source)
+    is_whole = not is_trainer(source) and run.output_dir == Path(os.path.abspath(as_path(source)))
+    return with_saved_scores(run) if is_whole else run
 
 
 def _distinct_names(runs: list[Run]) -> list[str]:

@@ -9,7 +9,9 @@ from hf_trainkit._health.finding import Examination
 from hf_trainkit._history import time_spent
 from hf_trainkit._history.importance import class_scores, leading_metrics
 from hf_trainkit._history.points import as_number, evaluation_prefix, is_closing_summary
+from hf_trainkit._history.run import checkpoint_steps
 from hf_trainkit._history.series import Series
+from hf_trainkit._history.status import Stage
 from hf_trainkit._history.time_spent import TimeSpent
 from hf_trainkit._report.numbers import number, stretch_length, stretch_means
 from hf_trainkit._report.runs import ShownRun
@@ -32,8 +34,9 @@ class ClassTable(NamedTuple):
 
 
 class Summary:
-    def __init__(self, shown: ShownRun, examination: Examination, *, is_training: bool = False) -> None:
-        self.shown, self.run, self.name, self.is_training = shown, shown.run, shown.name, is_training
+    def __init__(self, shown: ShownRun, examination: Examination) -> None:
+        self.shown, self.run, self.name = shown, shown.run, shown.name
+        self.is_training = self.run.status.stage is Stage.RUNNING
         self.findings = [
             replace(each, evidence=shown.public(each.evidence), fix=shown.public(each.fix))
             for each in examination.findings
@@ -49,21 +52,39 @@ class Summary:
         return "sound" if logs >= _FEWEST_LOGS else "unknown"
 
     @property
+    def tone(self) -> str:
+        """Only a run that ended well is green."""
+        status = self.run.status
+        if self.grade == "faulty" or status.has_died:
+            return "faulty"
+        return self.grade if status.ended_well else "unknown"
+
+    @property
     def status(self) -> str:
-        """A run that was killed leaves the same files as one that is still going."""
-        run, health = self.run, self.shown.stored("health")
-        if isinstance(health, dict) and health.get("stopped_by"):
-            return f"stopped by {health['stopped_by']}"
-        if run.max_steps and run.last_step >= run.max_steps:
-            return "finished"
-        control = run.callback_states.get("TrainerControl")
-        arguments = control.get("args") if isinstance(control, dict) else None
-        is_stopping = isinstance(arguments, dict) and arguments.get("should_training_stop")
-        if is_stopping or any(
-            is_closing_summary(log) and log["step"] == run.last_step for log in run.history
-        ):
-            return "stopped early" if run.max_steps else "finished"
-        return "unknown"
+        return self.run.status.label.replace("early by", "by")  # for a narrow column
+
+    @property
+    def best_weights(self) -> str:
+        """Say whether the best score is one that the user can have."""
+        run, line, best = self.run, self.run.meaning.main_metric, self.run.meaning.best_step
+        if line is None or best is None or best not in line.steps:
+            return ""
+        # A checkpoint of that name may be an earlier run's.
+        is_own = run.recorded is None or best in run.recorded.checkpoints
+        if is_own and best in checkpoint_steps(run.output_dir):
+            weights = f"Its weights are saved in checkpoint-{best}."
+        elif best == run.last_step and run.status.ended_well:
+            weights = "No checkpoint holds its weights, so they are saved only if the script saved the model."
+        elif run.status.ended_well and self.shown.settings.get("load_best_model_at_end") == "True":
+            weights = "Its checkpoint is gone, so its weights are saved only if the script saved the model."
+        else:
+            weights = "Its weights were not saved, or not kept. load_best_model_at_end=True keeps them."
+        last = f"The {'final' if run.status.ended_well else 'latest'} score"
+        score = f"The best {line.split} {line.metric} is {number(line.values[line.steps.index(best)])}"
+        if best == line.steps[-1]:
+            return f"{score}, at step {best:,}, which is also {last.lower()}. {weights}"
+        ending = f"{last} is {number(line.values[-1])}, at step {line.steps[-1]:,}."
+        return f"{score}, at step {best:,}. {weights} {ending}"
 
     @property
     def progress(self) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, Trainer
 
-from hf_trainkit._errors import InputError
+from hf_trainkit._errors import FileError, InputError
 from hf_trainkit._history.run import RUN_FILE, checkpoint_steps, load_run
 from hf_trainkit._history.status import OWNER, Resume, Stage, Status, this_machine
 from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._sinks.run_file import keep_run
+from hf_trainkit._sinks.trackers import Trackers
 from hf_trainkit._trainer.events import callbacks_of
 from hf_trainkit._trainer.failure import Failure, has_lost_a_rank, will_be_retried
 from hf_trainkit._trainer.hooks import Hooks
@@ -91,6 +92,13 @@ def _announce(trainer: Trainer, status: Status) -> None:
     keep_run(trainer)
     for keeper in _keepers(trainer):
         keeper._on_status(trainer, status)
+    # The files must not wait for a server. A FileError is from a tracker that could not be opened.
+    if status.cause != FileError.__name__:
+        send_status(trainer, status)
+
+
+def send_status(trainer: Trainer, status: Status) -> None:
+    Trackers(trainer).write_status(str(status.stage), " ".join([str(status), *status.details()]))
 
 
 def status_of(trainer: Trainer) -> Status:

@@ -14,6 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter, summary
 
 from hf_trainkit._history.points import TRAIN, Point
+from hf_trainkit._history.status import Stage
 from hf_trainkit._sinks.catch_up import catch_up_events, contradicts
 from hf_trainkit._sinks.event_files import OWN_MARK, AppendingWriter, event_file_names, names_in, read_events
 from hf_trainkit._sinks.folders import folder_name, free_folder, runs_in
@@ -73,8 +74,12 @@ class TensorBoardSink(Sink):
             self.write_text(f"health/{code}", findings[code], step)
 
     def write_status(self, status: str, detail: str, step: int) -> None:
-        if status != RUNNING:  # Text cannot be replaced here, and growing curves say as much.
+        if status not in (
+            RUNNING,
+            Stage.FINISHED,
+        ):  # Text cannot be replaced here, and the curves say as much.
             self.write_text("status", f"{status}\n{detail}", step)
+            self.close()
 
     def write_page(self, file: Path, is_final: bool) -> None:
         """TensorBoard cannot show a page."""

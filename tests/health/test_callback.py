@@ -348,7 +348,7 @@ def test_each_evaluation_is_judged_by_its_own_set_alone(tmp_path, monkeypatch):
     )
     sets = {f"s{seed}": classification_rows(4, seed + 1) for seed in range(6)}
     watched(partial(run, parts={"eval_dataset": sets, "compute_metrics": None}, max_steps=10), tmp_path)
-    assert judged == [f"eval_{name}" for name in sets]
+    assert judged == [f"eval_{name}" for name in sets] * 2  # as each comes, and for the closing count
 
 
 def test_tensor_parallelism_is_seen_where_it_leaves_plain_tensors(tmp_path):

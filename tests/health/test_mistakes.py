@@ -152,8 +152,7 @@ def test_every_code_is_either_checked_or_skipped_with_a_reason(tmp_path, caplog)
     result = examine(tmp_path)
     assert "ignore" in result.skipped["overfitting"]
     assert result.skipped["not-learning"] == "the run is too short to judge"
-    assert f"Health: no findings. {len(result.checked)} checks ran" in caplog.text
-    assert "not-learning" in caplog.text.partition("Skipped:")[2]
+    assert f"Health: no findings. {result.coverage()}\n" in caplog.text
 
 
 def test_a_record_that_names_no_checks_still_opens(tmp_path):

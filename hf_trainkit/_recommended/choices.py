@@ -1,0 +1,16 @@
+"""What the flags of `hf-trainkit run` choose, and how that reaches the script."""
+
+# Every process of the script inherits this variable. Its value is like "padding-free,-health".
+LAUNCHED = "HF_TRAINKIT_RUN"
+PADDING_FREE = "padding-free"
+# What `--without` takes, and the class that each name stands for.
+CALLBACK_NAMES = {
+    "tensorboard": "CombinedTensorBoardCallback",
+    "wandb": "WandbIfReportedCallback",
+    "train-metrics": "TrainMetricsCallback",
+    "loss-terms": "LossTermsCallback",
+    "throughput": "ThroughputCallback",
+    "length-guard": "SequenceLengthGuardCallback",
+    "health": "TrainingHealthCallback",
+    "report": "ReportCallback",
+}
