@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from hf_trainkit._chats.errors import ChatFormatError
     from hf_trainkit._chats.read import read_chats
     from hf_trainkit._curves.loss_terms import LossTermsCallback
+    from hf_trainkit._curves.mlflow import CombinedMLflowCallback
     from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
     from hf_trainkit._curves.throughput import ThroughputCallback
     from hf_trainkit._curves.train_metrics import TrainMetricsCallback
@@ -37,6 +38,7 @@ __version__ = "0.3.0.dev0"
 __all__ = [
     "ChatFormatError",
     "Chatbot",
+    "CombinedMLflowCallback",
     "CombinedTensorBoardCallback",
     "CombinedWandbCallback",
     "DialogueCollator",
@@ -65,6 +67,7 @@ __all__ = [
 _HOMES = {
     "ChatFormatError": "_chats.errors",
     "Chatbot": "_dialogue.chatbot",
+    "CombinedMLflowCallback": "_curves.mlflow",
     "CombinedTensorBoardCallback": "_curves.tensorboard",
     "CombinedWandbCallback": "_curves.wandb",
     "DialogueCollator": "_dialogue.collator",

@@ -8,6 +8,8 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     WANDB_SILENT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_ALLOW_FILE_STORE="true",  # A database takes seconds to set up.
     HF_HUB_DISABLE_TELEMETRY="1",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
@@ -63,7 +65,8 @@ def _quick_collections():
 
 
 @pytest.fixture(autouse=True)
-def _wandb_stays_in_tmp_path(tmp_path, monkeypatch):
+def _trackers_stay_in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
 

@@ -140,8 +140,9 @@ def test_all_of_them_work_together_in_any_order(callbacks, lora, tmp_path, caplo
 
 @pytest.fixture
 def observers():
-    """W&B's client takes seconds to start, and its callback reads no data. The slow tests have it."""
-    return [callback for callback in CALLBACKS if callback is not hf_trainkit.CombinedWandbCallback]
+    """These trackers' clients are slow, and their callbacks read no data. The tests above have them."""
+    slow = (hf_trainkit.CombinedMLflowCallback, hf_trainkit.CombinedWandbCallback)
+    return [callback for callback in CALLBACKS if callback not in slow]
 
 
 @pytest.mark.slow

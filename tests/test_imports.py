@@ -19,6 +19,7 @@ FLOORS = [
     {"_cli"},
 ]
 DOORS = {
+    "_curves": {"_report.page"},
     "_dialogue": {"_fast.callback", "_length.limit"},
     "_generation": {"_length.limit"},
     "_report": {"_health.diagnose", "_health.finding"},

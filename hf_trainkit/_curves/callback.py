@@ -35,6 +35,7 @@ class CurveCallback(StatusKeeper, OwnsSink):
 
     def __init__(self) -> None:
         self._state: TrainerState | None = None
+        self._tried: TrainerState | None = None  # the last for which `on_train_begin` came
         self._training = False
         self._batch_size = 0  # kept here, as version 4 changes the failed attempt's state before it retries
         self._history = History()
@@ -53,6 +54,8 @@ class CurveCallback(StatusKeeper, OwnsSink):
         raise NotImplementedError
 
     def _sink_for(self, trainer: Trainer) -> Sink | None:
+        if trainer.state is self._tried and trainer.state is not self._state:
+            return None  # Opening it has failed, and the user has been told.
         self._follow(trainer.args, trainer.state)
         return self._open_sink()
 
@@ -69,6 +72,7 @@ class CurveCallback(StatusKeeper, OwnsSink):
     ) -> None:
         trainer = self._find_trainer()
         if state.is_world_process_zero:
+            self._tried = state
             self._follow(args, state)
             if trainer:
                 note_settings(trainer)

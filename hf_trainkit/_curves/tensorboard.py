@@ -89,8 +89,8 @@ class CombinedTensorBoardCallback(CurveCallback):
         self.on_save(args, state, control)
         self._run.close()
 
-    def _open_sink(self) -> TensorBoardSink:
-        return self._run
+    def _open_sink(self) -> TensorBoardSink | None:
+        return None if self._is_behind else self._run
 
     def _open(
         self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None

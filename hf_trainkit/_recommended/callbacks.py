@@ -3,6 +3,7 @@
 from transformers import TrainerCallback
 
 from hf_trainkit._curves.loss_terms import LossTermsCallback
+from hf_trainkit._curves.mlflow import MLflowIfReportedCallback
 from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
 from hf_trainkit._curves.throughput import ThroughputCallback
 from hf_trainkit._curves.train_metrics import TrainMetricsCallback
@@ -16,8 +17,8 @@ def recommended_callbacks(*, train_metrics: bool = True) -> list[TrainerCallback
     """Return new callbacks for `Trainer(callbacks=...)`, which leave the trained weights as they would be.
 
     They are the TensorBoard curves, training metrics, loss terms, throughput, the length guard and the
-    health check, and W&B's curves if `report_to` names it. They leave report.html in the output folder,
-    and in a notebook they show the same view while the run trains.
+    health check, and the curves in W&B or MLflow if `report_to` names it. They leave report.html in the
+    output folder, and in a notebook they show the same view while the run trains.
 
     Args:
         train_metrics: Score a sample of the training rows, no larger than the eval set, before each
@@ -28,6 +29,7 @@ def recommended_callbacks(*, train_metrics: bool = True) -> list[TrainerCallback
     return [
         CombinedTensorBoardCallback(),
         WandbIfReportedCallback(),
+        MLflowIfReportedCallback(),
         *([sample] if train_metrics else []),
         LossTermsCallback(),
         ThroughputCallback(),

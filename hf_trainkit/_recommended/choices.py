@@ -7,6 +7,7 @@ PADDING_FREE = "padding-free"
 CALLBACK_NAMES = {
     "tensorboard": "CombinedTensorBoardCallback",
     "wandb": "WandbIfReportedCallback",
+    "mlflow": "MLflowIfReportedCallback",
     "train-metrics": "TrainMetricsCallback",
     "loss-terms": "LossTermsCallback",
     "throughput": "ThroughputCallback",

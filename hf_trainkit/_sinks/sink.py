@@ -8,9 +8,6 @@ from transformers import Trainer
 
 from hf_trainkit._history.points import Point
 
-# The two statuses that trackers tell from the rest, which are shown as they are given.
-RUNNING, FAILED = "running", "failed"
-
 Rows = Sequence[Sequence[object]]
 
 
@@ -27,7 +24,8 @@ class Sink(Protocol):
     def write_findings(self, findings: Mapping[str, str], new: Collection[str], step: int) -> None:
         """`findings` has the text of each code that stands now, and `new` the codes not yet told."""
 
-    def write_status(self, status: str, detail: str, step: int) -> None: ...
+    def write_status(self, status: str, detail: str, step: int) -> None:
+        """`status` is one of `Stage`."""
 
     def write_page(self, file: Path, is_final: bool) -> None: ...
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, Trainer
 
-from hf_trainkit._errors import FileError, InputError
+from hf_trainkit._errors import InputError
 from hf_trainkit._history.run import RUN_FILE, checkpoint_steps, load_run
 from hf_trainkit._history.status import OWNER, Resume, Stage, Status, this_machine
 from hf_trainkit._log import get_logger, note_swallowed
@@ -92,9 +92,7 @@ def _announce(trainer: Trainer, status: Status) -> None:
     keep_run(trainer)
     for keeper in _keepers(trainer):
         keeper._on_status(trainer, status)
-    # The files must not wait for a server. A FileError is from a tracker that could not be opened.
-    if status.cause != FileError.__name__:
-        send_status(trainer, status)
+    send_status(trainer, status)  # last, since the files must not wait for a server
 
 
 def send_status(trainer: Trainer, status: Status) -> None:

@@ -18,7 +18,7 @@ from hf_trainkit._history.status import Stage
 from hf_trainkit._sinks.catch_up import catch_up_events, contradicts
 from hf_trainkit._sinks.event_files import OWN_MARK, AppendingWriter, event_file_names, names_in, read_events
 from hf_trainkit._sinks.folders import folder_name, free_folder, runs_in
-from hf_trainkit._sinks.sink import RUNNING, Rows, Sink
+from hf_trainkit._sinks.sink import Rows, Sink
 from hf_trainkit._text import printable
 
 TENSORBOARD = "TensorBoard"
@@ -74,10 +74,8 @@ class TensorBoardSink(Sink):
             self.write_text(f"health/{code}", findings[code], step)
 
     def write_status(self, status: str, detail: str, step: int) -> None:
-        if status not in (
-            RUNNING,
-            Stage.FINISHED,
-        ):  # Text cannot be replaced here, and the curves say as much.
+        # Text cannot be replaced here, and of a run that goes well the curves say as much.
+        if status not in (Stage.RUNNING, Stage.FINISHED):
             self.write_text("status", f"{status}\n{detail}", step)
             self.close()
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from hf_trainkit._history.points import CURVE, SUMMARY, TRAIN, Point
 from hf_trainkit._history.series import Series
+from hf_trainkit._history.status import Stage
 from hf_trainkit._sinks.folders import shortened
-from hf_trainkit._sinks.sink import FAILED, Rows, Sink
+from hf_trainkit._sinks.sink import Rows, Sink
 from hf_trainkit._text import printable
 
 WANDB = "W&B"
@@ -62,7 +63,7 @@ class WandbSink(Sink):
 
     def write_status(self, status: str, detail: str, step: int) -> None:
         self._run.summary.update({"trainkit/status": status, "trainkit/status_detail": detail})
-        if status == FAILED:
+        if status == Stage.FAILED:
             self._run.alert("Training failed", detail[:_LONGEST_ALERT] or status, level="ERROR")
 
     def write_page(self, file: Path, is_final: bool) -> None:

@@ -10,6 +10,8 @@ from hf_trainkit._sinks.trackers import PrivateTrackers, Trackers
 from tests.support.bots import fresh_wandb
 from tests.support.curves import At, runs_under, wandb_runs, warnings_in, written
 from tests.support.health import twisted, watched
+from tests.support.mlflow_runs import mlflow_runs
+from tests.support.processes import run_python
 from tests.support.trainers import classifier_trainer
 
 MATRIX = ["label", "cat", "dog"], [["cat", 9, 1], ["dog", 12, 8]]
@@ -46,7 +48,7 @@ def test_each_tracker_gets_all_but_the_private_text(tmp_path, callbacks, report_
     assert not any(b"My secret" in file.read_bytes() for file in run.folder.rglob("*") if file.is_file())
     texts = written(next((tmp_path / "out").glob("runs/*/train")))
     assert texts["confusion/eval"] == [(2, "    label  cat  dog\n    cat    9    1\n    dog    12   8")]
-    assert texts["status"] == [(2, "    failed\n    ValueError in …/train.py:12")]
+    assert texts["status"][-1] == (2, "    failed\n    ValueError in …/train.py:12")
     assert "answers" not in texts
     assert "My secret" in written(tmp_path / "out/_sample_replies")["answers"][0][1]
 
@@ -96,6 +98,42 @@ def test_a_tracker_that_fails_is_one_warning_and_the_others_go_on(tmp_path, capl
         assert wandb.run.summary["second"] == "Two"
     (warning,) = warnings_in(caplog)
     assert warning.startswith("Cannot write first to TensorBoard")
+
+
+ENDS_BADLY = """
+import os, signal, sys, time
+from hf_trainkit import recommended_callbacks
+from tests.support.curves import At, crash
+from tests.support.trainers import classifier_trainer
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(60)
+
+callbacks = [*recommended_callbacks(), At(7, crash if sys.argv[2] == "failed" else terminate)]
+classifier_trainer(sys.argv[1], callbacks, report_to=["mlflow", "wandb"]).train()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("status", "state", "words"),
+    [("failed", "FAILED", "Failed with Crash"), ("interrupted", "KILLED", "Interrupted by SIGTERM")],
+)
+def test_the_trackers_know_how_a_process_ended(tmp_path, monkeypatch, status, state, words):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # an earlier test's
+    code, output = run_python("-c", ENDS_BADLY, tmp_path / "out", status)
+    assert code == {"failed": 1, "interrupted": -15}[status], output
+    (run,) = mlflow_runs(tmp_path)
+    assert (run.state, run.tags["trainkit.status"]) == (state, status)
+    assert run.tags["trainkit.status_detail"].startswith(f"{words} at step 7")
+    assert words in (run.artifacts / "report.html").read_text()
+    assert [step for step, _ in run.overlay("loss")["train"]] == [2, 4, 6]
+    (run,) = wandb_runs(tmp_path)
+    assert words in (run.folder / "files/report.html").read_text()
+    if status == "failed":  # W&B's own process writes its log, and is killed here along with the other.
+        assert run.summary["trainkit/status"] == "failed"
+        assert [(title, text[: len(words)]) for title, _, text in alerts(run)] == [("Training failed", words)]
 
 
 def test_a_table_of_long_cells_is_a_paragraph_for_each_row():

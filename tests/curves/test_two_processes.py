@@ -7,6 +7,7 @@ import pytest
 from hf_trainkit import TrainMetricsCallback
 from tests.support.curves import LOSS, At, Crash, crash, runs_under, steps, tensorboard, wandb_runs, written
 from tests.support.curves_run import curves_trainer
+from tests.support.mlflow_runs import mlflow_runs
 from tests.support.processes import free_port, run_on_two_ranks, run_python
 
 pytestmark = pytest.mark.slow
@@ -24,11 +25,12 @@ def run(tmp_path_factory):
         patch.delenv("WANDB_SERVICE", raising=False)  # an earlier test's, which would outlive the kill
         for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
             patch.setenv(name, str(out))
-        _, killed = run_on_two_ranks(*SCRIPT, out, "--wandb", "--kill_at", 11)
+        patch.setenv("MLFLOW_TRACKING_URI", (out / "mlruns").as_uri())
+        _, killed = run_on_two_ranks(*SCRIPT, out, "--trackers", "--kill_at", 11)
         assert "SIGKILL" in killed, killed
         (folder,) = (out / "runs").iterdir()
         before_resume = {split: written(folder / split)[LOSS] for split in KEYS}
-        code, resumed = run_python(*launch, *SCRIPT, out, "--wandb", "--resume")
+        code, resumed = run_python(*launch, *SCRIPT, out, "--trackers", "--resume")
         assert code == 0, resumed
     return SimpleNamespace(out=out, folder=folder, before_resume=before_resume, outputs=[killed, resumed])
 
@@ -78,3 +80,13 @@ def test_each_launch_has_one_wandb_run_and_the_last_has_the_whole_curves(run, on
     assert killed.id != resumed.id  # Offline, one id would let the second sync erase the first.
     assert resumed.panels("loss")[-1] == one_process
     assert resumed.values("eval/loss") == one_process["eval"]
+
+
+def test_both_launches_share_one_mlflow_run_that_has_the_whole_curves(run, one_process):
+    (shared,) = mlflow_runs(run.out)
+    assert (shared.state, shared.tags["trainkit.status"]) == ("FINISHED", "finished")
+    assert "Resumed from step 6" in shared.tags["trainkit.status_detail"]
+    # The first attempt's later points stay, and its training sample was another.
+    assert {
+        split: list(dict(curve).items()) for split, curve in shared.overlay("loss").items()
+    } == one_process

@@ -7,7 +7,12 @@ import signal
 import torch
 import torch.distributed as dist
 
-from hf_trainkit import CombinedTensorBoardCallback, CombinedWandbCallback, TrainMetricsCallback
+from hf_trainkit import (
+    CombinedMLflowCallback,
+    CombinedTensorBoardCallback,
+    CombinedWandbCallback,
+    TrainMetricsCallback,
+)
 from tests.support.curves import At
 from tests.support.trainers import classifier_trainer, tiny_classifier
 
@@ -34,13 +39,13 @@ def main():
     parser.add_argument("out")
     parser.add_argument("--kill_at", type=int)
     parser.add_argument("--resume", action="store_true")
-    parser.add_argument("--wandb", action="store_true")
+    parser.add_argument("--trackers", action="store_true")
     options = parser.parse_args()
 
     # On several CPU processes transformers 4 loads the optimizer to "cpu:0", which torch does not know.
     torch.serialization.register_package(1, lambda _: None, lambda data, to: data if to == "cpu:0" else None)
     callbacks = [CombinedTensorBoardCallback(), TrainMetricsCallback(24)]
-    callbacks += [CombinedWandbCallback()] if options.wandb else []
+    callbacks += [CombinedWandbCallback(), CombinedMLflowCallback()] if options.trackers else []
     callbacks += [At(options.kill_at, lambda: os.kill(os.getpid(), signal.SIGKILL))]
     trainer = curves_trainer(options.out, callbacks, int(os.environ.get("WORLD_SIZE", "1")))
     trainer.add_callback(At(7, lambda: trainer.log({"shape": [2, 3]})))
