@@ -53,10 +53,7 @@ class Answerer:
         self._trainer, self._examples, self._tokenizer = trainer, examples, tokenizer_for_answers(trainer)
         model: Any = inner_model(trainer)
         self._is_seq2seq = model.config.is_encoder_decoder
-        # Without position ids, padding on the left might move a prompt's tokens to other positions.
-        self._may_pad = (
-            self._is_seq2seq or "position_ids" in inspect.signature(type(model).forward).parameters
-        )
+        self._may_pad = self._is_seq2seq or _ignores_left_padding(trainer)
         self._stops = {*stop_ids(model.generation_config, self._tokenizer), *self._end_of_turn()}
         longest = max(len(example.reference) for example in examples)
         self._most_tokens = max_new_tokens or longest + max(longest // 2, 8)
@@ -117,3 +114,10 @@ class Answerer:
 
     def _decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)).strip()
+
+
+def _ignores_left_padding(trainer: Trainer) -> bool:
+    """That takes position ids, which PEFT drops where it puts learned tokens before the prompt."""
+    adapter = getattr(model_of(trainer), "active_peft_config", None)
+    takes_positions = "position_ids" in inspect.signature(type(inner_model(trainer)).forward).parameters
+    return takes_positions and not getattr(adapter, "is_prompt_learning", False)

@@ -13,10 +13,13 @@ from transformers import Trainer
 
 from hf_trainkit._files import replacing
 from hf_trainkit._generation.answers import Answer
+from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._sinks.folders import folder_name, shortened
 from hf_trainkit._sinks.private_page import Table, private_folder, write_section
 from hf_trainkit._text import counted
 from hf_trainkit._trainer.run import run_folder
+
+logger = get_logger(__name__)
 
 _FORMAT = 1
 _LATEST_CHANGES = 4  # are kept, beside the first answer
@@ -44,21 +47,23 @@ def write_answers(trainer: Trainer, prefix: str, answers: list[Answer], own_step
     with replacing(folder / f"{name}.json") as scratch:
         scratch.write_text(json.dumps({"version": _FORMAT, "changes": changes}), encoding="utf-8")
 
-    def table(title: str, rows: list[Answer]) -> Table:
+    def table(title: str, rows: list[Answer], is_folded: bool = False) -> Table:
         cells = [
             (row.prompt, row.reference, shown(row), changes[row.key][-1][0], _before(changes[row.key]))
             for row in rows
         ]
         columns = ("Prompt", "Reference", "Answer", "Since step", "Earlier answers")
-        return Table(f"{title} ({len(rows)})", columns, cells)
+        return Table(f"{title} ({len(rows)})", columns, cells, is_folded)
 
-    groups = {
-        "Answers that differ from the reference": [each for each in answers if each.text != each.reference],
-        "Exact matches": [each for each in answers if each.text == each.reference],
-    }
+    misses = [answer for answer in answers if answer.text != answer.reference]
+    matches = [answer for answer in answers if answer.text == answer.reference]
     stopped = sum(answer.stopped for answer in answers)
     summary = f"Greedy answers to {counted(len(answers), 'row')}, of which {stopped} stopped by themselves."
-    tables = [table(title, rows) for title, rows in groups.items() if rows]
+    both = [
+        table("Answers that differ from the reference", misses),
+        table("Exact matches", matches, bool(misses)),
+    ]
+    tables = [each for each in both if each.rows]
     return write_section(folder, name, f"What the model says: {prefix}, step {step}", [summary, *tables])
 
 
@@ -72,4 +77,6 @@ def _read(file: Path) -> dict[str, Changes]:
     try:
         return json.loads(file.read_text(encoding="utf-8"))["changes"]
     except (ValueError, LookupError, TypeError) as error:
-        raise OSError(f"{file} is damaged. Delete it, which loses only the earlier answers") from error
+        note_swallowed(error)
+        logger.warning("%s is damaged, so the page starts again without the earlier answers.", file)
+        return {}

@@ -3,7 +3,7 @@
 import pytest
 import trl
 from datasets import Dataset
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorForSeq2Seq,
@@ -61,6 +61,12 @@ def test_the_reference_is_the_last_stretch_of_labels(padding, tmp_path):
     parts = {"eval_dataset": rows, "data_collator": collator, "processing_class": tokenizer}
     wanted = [(a["input_ids"] + p, answer) for a, (p, answer) in zip(turns, pairs(12)[6:], strict=False)]
     assert answered(tmp_path, model, [], parts=parts)[0] == expected(model, wanted, 6)
+
+
+def test_no_padding_comes_between_learned_tokens_and_the_prompt(tmp_path):
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = get_peft_model(model_that_sometimes_stops("llama"), config)
+    assert answered(tmp_path, model, pairs(9))[0] == expected(model, pairs(9), 6)
 
 
 def test_a_prompt_at_the_models_limit_cuts_only_its_own_answer(tmp_path):
@@ -160,7 +166,7 @@ def test_seq2seq_trainer_keeps_its_own_generation_beside_ours(tmp_path):
     arguments = {"predict_with_generate": True, "generation_max_length": 3}
     answers, metrics = answered(tmp_path, model, rows, parts=parts, arguments=arguments)
     assert answers == expected(model, rows, 6)
-    assert metrics["eval_width"] == 2
+    assert 0 < metrics["eval_width"] < 3 < max(len(answer.split()) for answer, _ in answers)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])

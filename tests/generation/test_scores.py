@@ -165,7 +165,7 @@ def test_the_page_shows_an_answer_change_across_a_resume_and_forgets_an_older_ru
 
 @pytest.mark.swallows
 @pytest.mark.parametrize("name", ["_private", "_private/answers-eval.json"])
-def test_a_page_that_cannot_be_written_is_one_warning(name, tmp_path, caplog):
+def test_a_file_in_the_way_of_the_page_is_one_warning(name, tmp_path, caplog):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("in the way")
     trainer = trainer_with(tmp_path, GenerationMetricsCallback)
@@ -173,6 +173,7 @@ def test_a_page_that_cannot_be_written_is_one_warning(name, tmp_path, caplog):
     assert list(logged(trainer, "eval_exact_match")) == [4, 8]
     (warning,) = warnings_in(caplog)
     assert str(tmp_path / name) in warning
+    assert (tmp_path / "_private/index.html").exists() == name.endswith(".json")
 
 
 @pytest.mark.parametrize(
