@@ -11,10 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_trainkit._chats.options import Options
+from hf_trainkit._chats.options import Options, Rules
 from hf_trainkit._chats.redact import find_private, pattern_of, redact, redact_as_first_released, worth_a_look
+from hf_trainkit._chats.silences import dialogue_openings
 from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER, role_named
 from hf_trainkit._chats.threads import Cast, Message, Packed, Thread
+from hf_trainkit._chats.times import DIRECTION_MARKS
 from hf_trainkit._text import said_by
 
 if TYPE_CHECKING:
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
 
 _MESSAGES_PER_CHUNK = 10_000
 _ROLES = (USER, ASSISTANT, SYSTEM)
+# Apps wrap a mentioned name in invisible marks, which a bot would learn to write.
+_MARK, _NAME = f"[{DIRECTION_MARKS}]", f"([^@\n{DIRECTION_MARKS}]*)"
+_MARKED_MENTION = f"{_MARK}*@{_MARK}+{_NAME}{_MARK}*|{_MARK}+@{_NAME}{_MARK}*"
 
 Turns = list[dict[str, str]]
 
@@ -38,7 +43,7 @@ class Dialogues:
         self, threads: Sequence[Thread], roles: Sequence[Mapping[str, str]], options: Options
     ) -> None:
         """`roles` gives, for each thread, the role of each of its speakers."""
-        self.turn_count = self.redacted_turns = self.without_assistant = 0
+        self.turn_count = self.redacted_turns = self.without_assistant = self.without_prompt = 0
         self._options, self._words = options, pattern_of(options.redact_words)
         self._masked_names: dict[str, str] = {}
         self._mask_uses: Counter[str] = Counter()
@@ -116,10 +121,11 @@ class Dialogues:
         """
         if not len(packed.times):
             return
-        opens_dialogue = np.r_[True, np.abs(np.diff(packed.times)) > self._options.gap_hours * 3600]
-        opens_dialogue[starts] = True
-        opens_turn = opens_dialogue | apart | np.r_[True, packed.speakers[1:] != packed.speakers[:-1]]
         role_codes = np.array([_ROLES.index(one.role) for one in people], np.int8)[packed.speakers]
+        opens_dialogue = dialogue_openings(
+            packed, starts, role_codes == _ROLES.index(ASSISTANT), self._options
+        )
+        opens_turn = opens_dialogue | apart | np.r_[True, packed.speakers[1:] != packed.speakers[:-1]]
         prefixes = pa.array([one.prefix for one in people], pa.string())
         openings = np.flatnonzero(opens_dialogue)
         cuts = openings[np.unique(openings // _MESSAGES_PER_CHUNK, return_index=True)[1]]
@@ -128,12 +134,17 @@ class Dialogues:
             bursts = _grouped(pa.concat_arrays(packed.texts[: end - first].chunks), turns)
             packed.texts = packed.texts[end - first :]  # Frees each chunk as it is done with.
             dialogues = np.flatnonzero(opens_dialogue[first + turns])
-            contents = self._redacted(pc.binary_join(bursts, "\n"))
+            contents = self._redacted(self._with_bare_mentions(pc.binary_join(bursts, "\n")))
             if self._options.names:
                 contents = pc.binary_join_element_wise(
                     prefixes.take(packed.speakers[first + turns]), contents, ""
                 )
             self._store(role_codes[first + turns], contents, dialogues)
+
+    def _with_bare_mentions(self, contents: pa.Array) -> pa.Array:
+        if self._options.rules <= Rules.RELEASE_0_2:
+            return contents
+        return pc.replace_substring_regex(contents, _MARKED_MENTION, r"@\1\2")
 
     def _redacted(self, contents: pa.Array) -> pa.Array:
         if not self._options.redacts:
@@ -148,6 +159,9 @@ class Dialogues:
         self.turn_count += len(contents)
         answered = np.logical_or.reduceat(role_codes == _ROLES.index(ASSISTANT), starts)
         self.without_assistant += int((~answered).sum())
+        spoken = np.flatnonzero(role_codes != _ROLES.index(SYSTEM))
+        first_spoken = spoken[np.unique(np.searchsorted(starts, spoken, "right"), return_index=True)[1]]
+        self.without_prompt += int((role_codes[first_spoken] == _ROLES.index(ASSISTANT)).sum())
         turns = pa.StructArray.from_arrays([pa.array(_ROLES).take(role_codes), contents], ["role", "content"])
         self._chunks.append(_grouped(turns, starts))
 

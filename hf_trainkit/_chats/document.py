@@ -11,10 +11,9 @@ from functools import cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any
 
-import chardet
-
+from hf_trainkit._chats.encodings import about_code_page, encoding_of, name_another
 from hf_trainkit._chats.errors import ChatFormatError, UndecodableError
-from hf_trainkit._chats.options import Options, option
+from hf_trainkit._chats.options import Options
 from hf_trainkit._chats.sources import TEXT_SUFFIXES, suffix_of
 from hf_trainkit._chats.threads import Drop
 
@@ -28,20 +27,6 @@ _HEX_ESCAPE = re.compile(r"(?<!\\)((?:\\\\)*)\\x(?=[01][0-9A-Fa-f])")
 _WRONG_SHAPE = (KeyError, IndexError, TypeError, AttributeError, ValueError, OverflowError)
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _BLOCK_CHARACTERS = 2**16
-
-
-def encoding_of(data: bytes) -> str:
-    if data.startswith(codecs.BOM_UTF8):  # chardet would disbelieve the mark over one damaged byte.
-        return "utf-8"
-    found = chardet.detect(
-        data,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=len(data) + 1,
-        prefer_superset=True,
-        compat_names=False,
-    )
-    # ASCII is reported as cp1252, and what follows it in a pipe is likelier to be UTF-8.
-    return "utf-8" if found["encoding"] == "cp1252" and data.isascii() else found["encoding"] or "utf-8"
 
 
 class Document:
@@ -76,10 +61,7 @@ class Document:
         else:
             self._data, self._encoding = content, encoding_of(content)
             if not self._encoding.startswith("utf"):
-                self.warn(
-                    f"the file is not UTF-8 and was read as {self._encoding}. If its letters look wrong, "
-                    f"{self._name_the_encoding()}. Naming utf-8 finds the line at which a file is damaged."
-                )
+                self.warn(about_code_page(content, self._encoding, options))
 
     @cached_property
     def suffix(self) -> str:
@@ -214,13 +196,9 @@ class Document:
             problem = "is cut off in the middle of a character. Export or copy it again"
         else:
             problem = (
-                f"has bytes that are not {self._encoding}. Mend that line, or {self._name_the_encoding()}"
+                f"has bytes that are not {self._encoding}. Mend that line, or {name_another(self._encoding)}"
             )
         return UndecodableError(f"{place}: the file {problem}.")
-
-    def _name_the_encoding(self) -> str:
-        other = "cp1250" if self._encoding == "cp1252" else "cp1252"
-        return f"name its encoding, such as {option('encoding', other)}"
 
     def _bad_json(self, error: json.JSONDecodeError) -> ChatFormatError:
         place = f"line {error.lineno:,}, column {error.colno:,}"

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import SupportsFloat
 
 from hf_trainkit._chats.errors import ArgumentTypeError
@@ -13,7 +14,24 @@ COLUMN_KINDS = (
     *("speaker", "text", "conversation", "time", "recipient", "parent"),
     *("prompt", "response", "system", "input", "history", "label", "messages"),
 )
-DEFAULT_GAP_HOURS = 6.0
+
+
+class _DefaultGap(float):
+    """Told apart from the same number given by a caller, which splits at every longer silence."""
+
+
+DEFAULT_GAP_HOURS: float = _DefaultGap(6)
+
+
+class Rules(IntEnum):
+    """How chats become dialogues. A run keeps the rules that it began with, or its rows would change.
+
+    Add a number whenever a file that could be read comes to give other dialogues.
+    """
+
+    RELEASE_0_1 = 1  # Its masks left API keys in.
+    RELEASE_0_2 = 2  # It kept an app's words outside its own export, and split at every long silence.
+    CURRENT = 3
 
 
 def option(name: str, value: str) -> str:
@@ -36,11 +54,19 @@ class Options:
     columns: Mapping[str, str] = field(default_factory=dict)
     names: bool = False
     redact_words: tuple[str, ...] = ()
-    first_release_masks: bool = False  # For a run that release 0.1 began with `redact`.
+    rules: Rules = Rules.CURRENT
 
     @property
     def redacts(self) -> bool:
         return bool(self.redact or self.redact_words)
+
+    @property
+    def first_release_masks(self) -> bool:
+        return self.rules == Rules.RELEASE_0_1 and self.redact and not self.redact_words
+
+    @property
+    def waits_for_replies(self) -> bool:
+        return isinstance(self.gap_hours, _DefaultGap) and self.rules > Rules.RELEASE_0_2
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str) for name in self.assistant):

@@ -47,6 +47,10 @@ class Chats:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.drops.most_common())
         return reasons or ("no message" if self.unused else "nothing")
 
+    def describe_replies_without_prompt(self) -> str:
+        count = self.dialogues.without_prompt
+        return f"{counted(count, 'reply has', 'replies have')} no prompt, as the assistant speaks first"
+
 
 def read_chats(
     path: "Data | Iterable[Data]",
@@ -67,10 +71,11 @@ def read_chats(
         path: A file, folder, glob or zip, a `Dataset`, a Hub dataset as "hub:OWNER/NAME:SPLIT", or a list
             of them.
         assistant: The person whom the bot learns to be, or their several names. Everyone else is
-            "user". By default: the roles in the file, the second speaker of a transcript, or the one
-            person present in every thread.
+            "user". By default: the roles in the file, the second speaker of a transcript, the one
+            person present in every thread, or the owner whom the export names.
         format: The reader to use, such as "whatsapp". By default each file's content decides.
-        gap_hours: A longer silence starts a new dialogue.
+        gap_hours: A longer silence starts a new dialogue. If you leave it out, an unanswered message
+            waits for its reply for up to a day.
         redact: Mask e-mail addresses, phone numbers, links and API keys, by pattern.
         date_order: "dmy", "mdy" or "ymd", for dates that can be read in several ways.
         encoding: For files without a byte-order mark that are not UTF-8.
@@ -93,6 +98,8 @@ def read_chats(
         printable(", ".join(map(repr, assistants[:5]))),
         chats.describe_drops(),
     )
+    if chats.dialogues.without_prompt:
+        logger.info("%s.", chats.describe_replies_without_prompt())
     if chats.unused:
         logger.warning("These fields hold text that was not used: %s.", printable(", ".join(chats.unused)))
     return chats.dialogues.to_dataset()

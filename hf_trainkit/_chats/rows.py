@@ -72,7 +72,8 @@ def find_header(document: Document, fits: Callable[[list[str]], bool]) -> Header
     """Return the first line near the top whose column names `fits` accepts."""
     for index, line in enumerate(document.first_lines[:_LINES_SEARCHED]):
         for delimiter in _DELIMITERS:
-            if delimiter in line and len(line) < _LONGEST_HEADER:
+            # A table may have a single column.
+            if (delimiter in line or delimiter == ",") and len(line) < _LONGEST_HEADER:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 names = [column_name(cell) for cell in cells]
                 if fits(names):
@@ -99,7 +100,7 @@ def read_rows(document: Document, header: Header) -> list[TableRow]:
                 f"Put double quotes around text that holds {header.delimiter!r}.",
                 f"line {line:,}",
             )
-        elif len(cells) == 1 or (len(cells) < named_width and line == len(document.lines)):
+        elif len(cells) == 1 < named_width or (len(cells) < named_width and line == len(document.lines)):
             raise document.error(
                 f"this row has {len(cells)} of the header's {width} cells. The file is cut off, or text "
                 "that spans lines lacks its double quotes. Mend or remove the row.",

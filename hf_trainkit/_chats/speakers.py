@@ -68,7 +68,7 @@ def assign_roles(threads: Sequence[Thread], wanted: Sequence[str]) -> list[dict[
             chosen.append({thread.owner} if thread.owner else None)
     _choose_second_speakers(threads, casts, chosen)
     undecided = [thread for thread, names in zip(threads, chosen, strict=True) if names is None]
-    owner = {_present_everywhere(undecided)} if count_messages(undecided) else set()
+    owner = _owners(undecided) if count_messages(undecided) else set()
 
     def role(name: str, thread: Thread, assistants: set[str]) -> str:
         if name in assistants:
@@ -103,7 +103,8 @@ def _choose_second_speakers(
             chosen[index] = answering
 
 
-def _present_everywhere(threads: Sequence[Thread]) -> str:
+def _owners(threads: Sequence[Thread]) -> set[str]:
+    """Return the one person who is present everywhere, or else the owner's name in each export."""
     rooms: dict[Hashable, set[str]] = {}
     for position, thread in enumerate(threads):
         room = position if thread.room is None else thread.room
@@ -112,7 +113,12 @@ def _present_everywhere(threads: Sequence[Thread]) -> str:
     counts = count_messages(threads)
     # Someone labelled "user" is in every thread too, and is the one speaker who cannot be meant.
     if len(everywhere) == 1 and counts[owner := everywhere.pop()] and role_named(owner) not in (USER, SYSTEM):
-        return owner
+        return {owner}
+    named = {thread.account for thread in threads if thread.account}
+    named |= {name for name in counts if name.casefold() == "me"}
+    # With two owners in one chat, these are the exports of two people.
+    if not named.isdisjoint(counts) and all(len(room & named) == 1 for room in rooms.values() if room):
+        return named
     raise ChatFormatError(f"These chats do not say whom the bot should learn to be. {_choices(counts)}")
 
 

@@ -65,6 +65,8 @@ class Thread:
     keep_turns: bool = False
     # The speaker whose messages the file marks as outgoing.
     owner: str | None = None
+    # Whose account the export says that it is of. It counts only where nothing else decides.
+    account: str | None = None
     # In place of `messages`, for a format that puts millions of them in one file.
     packed: Packed | None = None
 
@@ -127,4 +129,5 @@ def _joined(parts: list[Thread], drops: Counter[Drop]) -> Thread:
         room=parts[0].room,
         members={name for part in parts for name in part.members},
         aliases=all_aliases(parts),
+        account=next((part.account for part in parts if part.account), None),
     )

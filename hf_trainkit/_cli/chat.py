@@ -6,7 +6,7 @@ import io
 import sys
 from typing import TYPE_CHECKING, cast
 
-from hf_trainkit._chats.document import encoding_of
+from hf_trainkit._chats.encodings import encoding_of
 from hf_trainkit._cli.chat_options import showable
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import said_by

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hf_trainkit._chats import formats
-from hf_trainkit._chats.document import encoding_of
+from hf_trainkit._chats.encodings import encoding_of
 from hf_trainkit._chats.errors import blaming_files
-from hf_trainkit._chats.options import COLUMN_KINDS, DATE_ORDERS, DEFAULT_GAP_HOURS, Options
+from hf_trainkit._chats.options import COLUMN_KINDS, DATE_ORDERS, DEFAULT_GAP_HOURS, Options, Rules
 from hf_trainkit._chats.read import Chats, gather
 from hf_trainkit._chats.redact import describe
 from hf_trainkit._chats.speakers import ASSISTANT
@@ -46,7 +46,7 @@ def add_chat_options(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=DEFAULT_GAP_HOURS,
         metavar="HOURS",
-        help="a longer silence starts a new dialogue (default: %(default)g)",
+        help="a longer silence starts a new dialogue (default: %(default)g, but 24 before an awaited reply)",
     )
     group.add_argument(
         "--redact", action="store_true", help="mask e-mail addresses, phone numbers, links and API keys"
@@ -79,20 +79,22 @@ def _columns(text: str) -> dict[str, str]:
     return {kind.strip(): header for kind, _, header in pairs}
 
 
-def load_chats(namespace: argparse.Namespace, first_release_masks: bool = False) -> "Dataset":
+def load_chats(namespace: argparse.Namespace, rules: Rules = Rules.CURRENT) -> "Dataset":
     """Read the chats that the flags describe, and print what was found."""
-    return read_and_report(namespace, first_release_masks).dialogues.to_dataset()
+    return read_and_report(namespace, rules).dialogues.to_dataset()
 
 
-def read_and_report(namespace: argparse.Namespace, first_release_masks: bool = False) -> Chats:
-    options = reading_options(namespace, first_release_masks)
+def read_and_report(namespace: argparse.Namespace, rules: Rules = Rules.CURRENT) -> Chats:
+    options = reading_options(namespace, rules)
+    first, *others = namespace.data
+    print(f"{'Reading':<11}{showable(first)}{f' and {len(others):,} more' if others else ''}", flush=True)
     chats = gather(namespace.data, options, progress=True)
     for label, text in _account(chats, options):
-        print(f"{label:<11}{showable(text)}")
+        print(f"{label:<11}{showable(text)}", flush=True)
     return chats
 
 
-def reading_options(namespace: argparse.Namespace, first_release_masks: bool) -> Options:
+def reading_options(namespace: argparse.Namespace, rules: Rules) -> Options:
     listed = _words_in(namespace.redact_file.expanduser()) if namespace.redact_file else []
     words = (*(namespace.redact_words or ()), *listed)
     return Options(
@@ -105,7 +107,7 @@ def reading_options(namespace: argparse.Namespace, first_release_masks: bool) ->
         columns=namespace.columns or {},
         names=namespace.names,
         redact_words=words,
-        first_release_masks=first_release_masks and namespace.redact and not words,
+        rules=rules,
     )
 
 
@@ -136,6 +138,8 @@ def _account(chats: Chats, options: Options) -> list[tuple[str, str]]:
     if chats.skipped_files:
         files += f"; {counted(chats.skipped_files, 'other file')} skipped"
     lines = [("Format", files)]
+    if options.rules < Rules.CURRENT:
+        lines.append(("", "read by the rules of the earlier release that began the run"))
 
     speakers = sorted(chats.speakers.most_common(), key=lambda entry: entry[0][1] != ASSISTANT)
     for position, ((name, role), count) in enumerate(speakers[:_SPEAKERS_SHOWN]):
@@ -148,7 +152,10 @@ def _account(chats: Chats, options: Options) -> list[tuple[str, str]]:
     counts += f" from {counted(chats.speakers.total(), 'message')}"
     if dialogues.without_assistant:
         counts += f"; the assistant says nothing in {dialogues.without_assistant:,}"
-    lines += [("Dialogues", counts), ("Dropped", chats.describe_drops())]
+    lines.append(("Dialogues", counts))
+    if dialogues.without_prompt:
+        lines.append(("", chats.describe_replies_without_prompt()))
+    lines.append(("Dropped", chats.describe_drops()))
     if chats.unused:
         lines.append(("Not used", f"the text in {', '.join(chats.unused)}"))
     if options.redacts:

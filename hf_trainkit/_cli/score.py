@@ -46,14 +46,14 @@ def main(argv: list[str]) -> int:
         raise InputError(f"--samples must be at least 1, but is {options.samples}.")
     from hf_trainkit._finetune.manifest import notes_in
     from hf_trainkit._finetune.saved_bot import BotOnDisk
-    from hf_trainkit._finetune.settings import is_of_first_release
+    from hf_trainkit._finetune.settings import reading_rules
     from hf_trainkit._finetune.terminal import plain_if_redirected
 
     with redirect_stdout(sys.stderr if options.json else sys.stdout), plain_if_redirected():
-        first_release_masks = is_of_first_release(notes_in(Path(options.bot).expanduser()).get("settings"))
-        dialogues, training = load_chats(options, first_release_masks), None
+        rules = reading_rules(notes_in(Path(options.bot).expanduser()).get("settings"))
+        dialogues, training = load_chats(options, rules), None
         if options.train_data:
-            reading = reading_options(options, first_release_masks)
+            reading = reading_options(options, rules)
             training = gather(options.train_data, reading, progress=True).dialogues.to_dataset()
         scores = BotOnDisk(options.bot, options.device).score(dialogues, training, options.samples)
     print(json.dumps(_as_json(scores), indent=2) if options.json else showable(_as_text(scores, options.bot)))

@@ -10,12 +10,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from hf_trainkit._chats.options import Rules
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.checkpoint_files import MODEL_FILES, TOKENIZER_FILES, WEIGHTS, matches
 from hf_trainkit._finetune.checkpoints import Checkpoints
 from hf_trainkit._finetune.manifest import CURVES_FILE, Manifest, notes_in
 from hf_trainkit._finetune.outcome import is_worse
-from hf_trainkit._finetune.settings import Settings, is_of_first_release
+from hf_trainkit._finetune.settings import Settings, reading_rules
 from hf_trainkit._health.record import RECORD_FILE
 from hf_trainkit._history.run import STATE_FILE
 from hf_trainkit._log import get_logger
@@ -99,11 +100,11 @@ class OutputFolder:
                 (self.path / name).unlink()
         return step
 
-    def resumes_first_release(self, identity: dict[str, Any] | None = None) -> bool:
-        """Return whether release 0.1 began the run to resume, and, if given, with this identity."""
+    def rules_to_resume(self, identity: dict[str, Any] | None = None) -> Rules:
+        """Return the rules of the run to resume, or today's if there is none with this identity."""
         step = self._checkpoint_to_resume()
         old: Any = notes_in(self.path / f"checkpoint-{step}").get("settings") if step else None
-        return is_of_first_release(old) and not (identity and _changes(old, identity))
+        return Rules.CURRENT if old and identity and _changes(old, identity) else reading_rules(old)
 
     def follow(self, step: int, steps: int) -> None:
         """In place of `begin`, on a machine with a disk of its own."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from datasets import Dataset
 from transformers import ProgressCallback, TrainerCallback, TrainingArguments, set_seed
 
+from hf_trainkit._chats.options import Rules
 from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
 from hf_trainkit._curves.train_metrics import TrainMetricsCallback
 from hf_trainkit._curves.wandb import CombinedWandbCallback
@@ -70,10 +71,10 @@ _SAMPLED_ROWS = 128
 _LOG_FOLDERS = ("runs", PRIVATE_FOLDER)
 
 
-def finetune(settings: Settings, read_dialogues: Callable[[bool], Dataset]) -> Outcome:
+def finetune(settings: Settings, read_dialogues: Callable[[Rules], Dataset]) -> Outcome:
     """Call it on every rank. Only the main one reads the dialogues, once the settings are known to be sound.
 
-    `read_dialogues` is told whether to mask as release 0.1 did.
+    `read_dialogues` is told which release's rules to read by.
     Bad input raises InputError on the main rank, and ReportedByMain on the others.
     """
     args = everywhere(lambda: training_arguments(settings))
@@ -93,19 +94,19 @@ class _Finetuning:
     """Every rank goes through the same steps in the same order."""
 
     def __init__(
-        self, settings: Settings, args: TrainingArguments, read: Callable[[bool], Dataset], held: ExitStack
+        self, settings: Settings, args: TrainingArguments, read: Callable[[Rules], Dataset], held: ExitStack
     ) -> None:
         self._settings, self._args = settings, args
         self._folder = OutputFolder(settings)
         on_main(self._check)
-        # Other masks would give other rows and another split, and so another run.
-        keeps_old_masks = settings.redact and on_main(self._folder.resumes_first_release)
-        dialogues = self._split(lambda: read(keeps_old_masks))
+        # Other rules would give other rows and another split, and so another run.
+        rules = on_main(self._folder.rules_to_resume)
+        dialogues = self._split(lambda: read(rules))
         with transformers_bars(shown=is_main_process() and not args.disable_tqdm):  # For a download.
             self._model, tokenizer = everywhere(self._load)
         rows = self._fit_to(dialogues, tokenizer)
-        if keeps_old_masks and settings.overwrite_output_dir and not self._resumes_first_release():
-            dialogues = self._split(lambda: read(False))
+        if settings.overwrite_output_dir and self._rules_to_resume() != rules:
+            dialogues = self._split(lambda: read(Rules.CURRENT))
             rows = self._fit_to(dialogues, tokenizer)
         on_main(lambda: warn_of_a_poor_start(dialogues.train, tokenizer, settings))
         self._keeper = FolderKeeper(self._folder, args.save_total_limit, held)
@@ -164,8 +165,8 @@ class _Finetuning:
         self._identity = run_identity(settings, args, max_length, rows.digest)
         return rows
 
-    def _resumes_first_release(self) -> bool:
-        return on_main(lambda: self._folder.resumes_first_release(self._identity))
+    def _rules_to_resume(self) -> Rules:
+        return on_main(lambda: self._folder.rules_to_resume(self._identity))
 
     def _load(self) -> tuple[Any, Any]:
         set_seed(self._args.seed)
@@ -173,7 +174,8 @@ class _Finetuning:
 
     def _add_adapters(self, tokenizer: Any) -> None:
         # Release 0.1 trained no row of a model's own template, and its checkpoints hold none.
-        rows = dialogue_token_ids(tokenizer) if self._resumes_first_release() else marker_rows(tokenizer)
+        is_old = self._rules_to_resume() == Rules.RELEASE_0_1
+        rows = dialogue_token_ids(tokenizer) if is_old else marker_rows(tokenizer)
         self._model = everywhere(lambda: with_lora(self._model, rows, self._settings.lora_rank))
 
     def _new_trainer(self, tokenizer: Any, rows: data.Split) -> CarefulTrainer:

@@ -12,12 +12,14 @@ import torch
 from accelerate import PartialState
 from transformers import IntervalStrategy, PreTrainedTokenizerBase, TrainingArguments
 
+from hf_trainkit._chats.options import Rules
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.refusals import refusing_arguments
 
 LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 1e-3
 _WARMUP_SHARE = 0.05
 _DEFAULT_MAX_LENGTH = 512
+_RULES = "the version of the reading rules"
 _DEFAULTS = {
     "num_train_epochs": 3,
     "per_device_train_batch_size": 4,
@@ -72,7 +74,6 @@ class Settings:
     train_on: Literal["assistant", "all"] = "assistant"
     validation_share: float | None = None
     system: str | None = None
-    redact: bool = False
     prompts: Sequence[str] | None = None
     replies_to_wandb: bool = False
     overwrite_output_dir: bool = False
@@ -115,12 +116,18 @@ def run_identity(settings: Settings, args: TrainingArguments, max_length: int, d
     values |= {"model": model, "max_length": max_length}
     flags = {f"--{name}": value for name, value in values.items()}
     devices = args.world_size * max(args.n_gpu, 1)
-    return json.loads(json.dumps({"data": digest, "the number of devices": devices} | flags))
+    facts = {"data": digest, "the number of devices": devices, _RULES: Rules.CURRENT}
+    return json.loads(json.dumps(facts | flags))
 
 
-def is_of_first_release(identity: Mapping[str, Any] | None) -> bool:
-    """Release 0.1 stored no version with a run, but it alone had no --system."""
-    return identity is not None and "--system" not in identity
+def reading_rules(identity: Mapping[str, Any] | None) -> Rules:
+    """Return the rules that a run read its chats by, and today's where there is no run."""
+    if identity is None:
+        return Rules.CURRENT
+    # The first two releases stored no number, and the first alone had no --system.
+    if "--system" not in identity:
+        return Rules.RELEASE_0_1
+    return Rules(min(identity.get(_RULES, Rules.RELEASE_0_2), Rules.CURRENT))
 
 
 def training_arguments(settings: Settings) -> TrainingArguments:

@@ -3,6 +3,7 @@
 
 import gzip
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -36,12 +37,33 @@ def test_utf16_needs_no_byte_order_mark(tmp_path, name, encoding):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_guess_for_a_few_accents_is_named_and_its_advice_works(tmp_path, caplog, name):
-    path = save(tmp_path / name, SAMPLES[name], "cp1252")
-    if turns(path, "Sam") != EXPECTED:
-        assert "--encoding cp1252" in caplog.text
-    assert "was read as cp125" in caplog.text
-    assert turns(path, "Sam", encoding="cp1252") == EXPECTED
+def test_advice_to_name_the_code_page_works(tmp_path, caplog, name):
+    assert turns(save(tmp_path / name, SAMPLES[name], "cp1252"), "Sam", encoding="cp1252") == EXPECTED
+    assert not caplog.messages
+
+
+EVENING = [
+    "Tu es déjà rentrée? Je passe à l’épicerie.",
+    "Pas encore, la réunion a duré très longtemps.",
+    "Il nous reste du café et de la crème?",
+    "Non, et prends aussi des pâtes, s’il te plaît.",
+    "D’accord. On dîne à quelle heure?",
+    "Vers huit heures, ça te va? Hélène vient peut-être.",
+    "Très bien, je prépare un gâteau pour sa fête.",
+    "Bonne idée, à tout à l’heure.",
+]
+
+
+@pytest.mark.parametrize("write", [chats.whatsapp, chats.table, chats.telegram])
+def test_cp1252_export_of_ordinary_length_gives_its_exact_text(tmp_path, caplog, write):
+    conversation = [
+        (chats.START + timedelta(minutes=at), ("Zoé", "Sam")[at % 2], text)
+        for at, text in enumerate(EVENING * 5)
+    ]
+    ((name, content),) = write(conversation).items()
+    content = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, indent=1)
+    assert turns(save(tmp_path / name, content, "cp1252"), "Sam") == expected_turns(conversation, "Sam")
+    assert "was read as cp1252" in caplog.text
 
 
 def test_whole_file_decides_the_encoding(tmp_path):
@@ -53,12 +75,24 @@ def test_byte_order_mark_outranks_the_encoding_option(tmp_path):
     assert turns(save(tmp_path / "a.txt", WHATSAPP, "utf-16"), "Sam", encoding="cp1252") == EXPECTED
 
 
-def test_damaged_utf8_warns_and_naming_it_finds_the_line(tmp_path, caplog):
-    path = save(tmp_path / "a.txt", "A: ééé\nB: ".encode() + b"\xff ok")
-    read(path)
-    assert "Naming utf-8" in caplog.text
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_damaged_utf8_is_warned_of_with_its_line_as_it_was_read(tmp_path, caplog, newline):
+    damaged = f"A: ééé{newline}B: so{newline}A: fine ".encode() + b"d\xe4y" + f"{newline}B: ok".encode()
+    path = save(tmp_path / "a.txt", damaged)
+    as_read = texts(path)[2]
+    for part in ("line 3 is not UTF-8", f"'A: {as_read}'", "mend it", "--encoding cp125"):
+        assert part in caplog.text
+
+
+def test_naming_utf8_stops_at_the_damaged_line(tmp_path):
     with pytest.raises(ChatFormatError, match=r"line 2: .*not utf-8"):
-        read(path, encoding="utf-8")
+        read(save(tmp_path / "a.txt", "A: ééé\nB: ".encode() + b"\xff ok"), encoding="utf-8")
+
+
+def test_line_that_is_not_utf8_shows_nothing_that_redact_masks(tmp_path, caplog):
+    read(save(tmp_path / "a.txt", "A: call 555-010-0199 für mehr\nB: ok\n", "cp1252"), redact=True)
+    assert "line 1 is not UTF-8" in caplog.text
+    assert "0199" not in caplog.text
 
 
 def test_text_that_starts_like_an_image_file_is_text(tmp_path):

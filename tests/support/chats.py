@@ -45,9 +45,14 @@ def texts(path, assistant=None, **options):
 def expected_turns(conversation, assistant):
     dialogues = []
     for index, (time, speaker, text) in enumerate(conversation):
-        if index == 0 or time - conversation[index - 1][0] > timedelta(hours=6):
+        before, last_speaker, last_text = conversation[index - 1]
+        is_awaited = index > 0 and speaker != last_speaker
+        is_awaited = is_awaited and (speaker == assistant or last_text[-1] == "?" or len(dialogues[-1]) == 1)
+        if index == 0 or (
+            time - before > timedelta(hours=6) and not (is_awaited and (time - before).days < 1)
+        ):
             dialogues.append([])
-        elif speaker == conversation[index - 1][1]:
+        elif speaker == last_speaker:
             text = f"{dialogues[-1].pop()[1]}\n{text}"
         dialogues[-1].append(("assistant" if speaker == assistant else "user", text))
     return dialogues

@@ -12,7 +12,7 @@ from hf_trainkit._chats.times import column_seconds, iso_seconds
 _SPOKEN_TYPES = ("default", "reply", "0", "19")
 _COLUMNS = {"author", "date", "content", "attachments"}
 # The CSV has no type column, so the exporter's own sentences are all that marks an event.
-_NOTICE = re.compile(
+NOTICE = re.compile(
     r"(?:Pinned a message|Joined the server|Left the group|Started a thread|Changed the channel (?:icon|name)"
     r"|(?:Added|Removed) a recipient|Added .{1,40} to the group|Removed .{1,40} from the group"
     r"|Started a call(?: that lasted [\d,.]+ minutes)?)\.|Changed the channel name: .+"
@@ -74,7 +74,7 @@ def _read_csv(document: Document) -> Thread:
             document.drops[Drop.MEDIA if row["attachments"].strip() else Drop.EMPTY] += 1
         elif not row["author"].strip():
             document.drops[Drop.NO_SPEAKER] += 1
-        elif _NOTICE.fullmatch(text):
+        elif NOTICE.fullmatch(text):
             document.drops[Drop.NOTICE] += 1
         else:
             # A spreadsheet rounds the ids, so they cannot tell people apart by themselves.

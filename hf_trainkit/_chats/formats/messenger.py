@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from hf_trainkit._chats.document import Document, first_has
+from hf_trainkit._chats.errors import ChatFormatError
 from hf_trainkit._chats.speakers import clean_name
 from hf_trainkit._chats.threads import Drop, Message, Thread, in_time_order
 
@@ -15,6 +16,11 @@ _PART = re.compile(r"message_(\d+)\.json")
 _EDITED = " (edited)"
 _EDIT_SECONDS = 15 * 60  # How long a message can be edited.
 _MESSAGES_SEARCHED = 50
+_PROFILE_FILES = [
+    f"{folder}{name}/{name}.json"
+    for folder in ("personal_information/", "")
+    for name in ("profile_information", "personal_information")
+]
 
 _EMOJI = r"[^\w\s]{1,12}"
 _REACTION = re.compile(rf"(?:(?P<who>.+) )?(?:[Ll]iked a message|[Rr]eacted {_EMOJI} to your message)\.? ?")
@@ -48,7 +54,7 @@ _STOCK = re.compile(
     r"|.+ wasn't notified about this message because they're in quiet mode\."
 )
 # One quick search spares nearly every message the patterns above.
-_MAY_BE_EVENT = re.compile(
+MAY_BE_EVENT = re.compile(
     r" (?:message|sent|shared|group|conversation|poll|nickname|theme|colors|emoji|quick|wav|call|chat"
     r"|video|ended|member|connected|Facebook)"
 )
@@ -94,7 +100,7 @@ def read(document: Document) -> list[Thread]:
                 drops[Drop.NOTICE] += 1
             elif not text:
                 drops[Drop.MEDIA if _has_media(record) else Drop.EMPTY] += 1
-            elif _MAY_BE_EVENT.search(text) and (reason := _event(text, sender, record)):
+            elif MAY_BE_EVENT.search(text) and (reason := event_in(text, sender, record)):
                 drops[reason] += 1
             else:
                 messages.append((_seconds(record), sender, text))
@@ -104,7 +110,25 @@ def read(document: Document) -> list[Thread]:
     folder = root.get("thread_path") or (document.path.parent if part else document.path)
     key = ("messenger", str(folder), str(root.get("title")))
     messages = _with_edits_applied(in_time_order(messages), document)
-    return [Thread(messages, key=key, part=-int(part[1]) if part else 0, members=members)]
+    account = None if document.options.assistant else _account(document)
+    return [Thread(messages, key=key, part=-int(part[1]) if part else 0, members=members, account=account)]
+
+
+def _account(document: Document) -> str | None:
+    """Return the name in the profile that a download may hold beside its messages."""
+    messages = next((folder for folder in document.path.parents[:3] if folder.name == "messages"), None)
+    for path in (top / name for top in (messages.parents[:2] if messages else ()) for name in _PROFILE_FILES):
+        try:
+            match document.companion(path):
+                case (
+                    [{"profile_v2": {"name": {"full_name": str(name)}}}]
+                    | [{"profile": {"name": {"full_name": str(name)}}}]
+                    | [{"profile_user": [{"string_map_data": {"Name": {"value": str(name)}}}]}]
+                ):
+                    return clean_name(repair(name))
+        except ChatFormatError as error:
+            document.warn(f"the profile was not read for the owner's name. {error}")
+    return None
 
 
 def _with_edits_applied(messages: list[Message], document: Document) -> list[Message]:
@@ -141,7 +165,7 @@ def _has_media(record: dict[str, Any]) -> bool:
     return any(map(record.get, _MEDIA_KEYS))
 
 
-def _event(text: str, sender: str, record: dict[str, Any]) -> Drop | None:
+def event_in(text: str, sender: str, record: dict[str, Any]) -> Drop | None:
     """An event is filed under whoever caused it. The same words about someone else are speech."""
     actors = (None, "You", sender, sender.partition(" ")[0])
     if (match := _REACTION.fullmatch(text)) and match["who"] in actors:

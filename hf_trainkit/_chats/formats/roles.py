@@ -6,24 +6,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from hf_trainkit._chats.document import Document
+from hf_trainkit._chats.formats import app_words
 from hf_trainkit._chats.options import column_option
 from hf_trainkit._chats.speakers import ASSISTANT, SYSTEM, USER, clean_name, role_named
 from hf_trainkit._chats.threads import Cast, Drop, Message, Thread
 from hf_trainkit._text import said_by
 
 _TURN_LISTS = ("messages", "conversations", "conversation", "dialogue", "dialog", "turns", "chat")
-_OPENINGS = (*_TURN_LISTS, "chat_messages", "utterances", "content", "prompt", "context")
+_OPENINGS = (*_TURN_LISTS, "chat_messages", "utterances", "content", "prompt", "context", "contents")
 _QUESTIONS = ("prompt", "question", "instruction", "input")
 _ANSWERS = ("chosen", "completion", "response", "answer", "output")
 _WRAPPERS = ("data", "train", "dialogues", "conversations", "examples")
 _ROLE_KEYS = ("role", "from", "speaker")
 _SPEAKER_KEYS = (*_ROLE_KEYS, "sender", "agent", "author")
 _CONTENT_KEYS = ("content", "value", "text")
-_TEXT_KEYS = (*_CONTENT_KEYS, "message", "utterance")
-_TIME_KEY = re.compile(r"(?i)time|date|created|^ts$")
+_TEXT_KEYS = (*_CONTENT_KEYS, "message", "utterance", "parts")
+_SYSTEM_KEYS = ("system", "systemInstruction", "system_instruction")
+_TIME_KEY = re.compile(r"(?i)time(?!nt)|date|created|^ts$")  # Not "sentiment".
 _TOOL_ROLES = {"tool", "function", "function_call", "tool_call", "tool_response", "observation", "ipython"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_TOOL_PART = re.compile("tool|function|thinking|reasoning")
+_TOOL_PART = re.compile("tool|function|thinking|reasoning|thought|executable|[eE]xecution")
+# Gemini gives a part no type. The key that it fills says what it is.
+_GEMINI_PART = re.compile(
+    r"(?i)thought|(?:inline|file)_?data|function_?(?:call|response)|executable_?code|code_?execution_?result"
+)
 # Scraped ShareGPT dumps name the product that answered.
 _PRODUCTS = {"bing", "bard"}
 # Anthropic's preference data writes a whole dialogue as one string.
@@ -41,23 +47,33 @@ def _key(record: dict[str, Any], keys: Sequence[str]) -> str | None:
 
 
 def is_turn(value: Any) -> bool:
-    speaker = isinstance(value, dict) and _key(value, _SPEAKER_KEYS)
-    if not speaker or not _key(value, _TEXT_KEYS):
-        return False
-    # People with times are an app's messages, which a table's reader sorts and joins.
-    is_timed = not role_named(str(value[speaker])) and any(map(_TIME_KEY.search, value))
-    return not is_timed or bool(_key(value, _ROLE_KEYS) and _key(value, _CONTENT_KEYS))
+    return isinstance(value, dict) and bool(_key(value, _SPEAKER_KEYS) and _key(value, _TEXT_KEYS))
+
+
+def _is_log(records: Any) -> bool:
+    """People with times are an app's messages, which a table's reader sorts and joins."""
+    turns = list(filter(is_turn, records[:20])) if isinstance(records, list) else []
+    return bool(turns) and not any(
+        role_named(str(turn[_key(turn, _SPEAKER_KEYS)]))
+        or not any(map(_TIME_KEY.search, turn))
+        or _key(turn, _SPEAKER_KEYS) == "agent"  # No table names its speakers so.
+        or (_key(turn, _ROLE_KEYS) and _key(turn, _CONTENT_KEYS))
+        for turn in turns
+    )
+
+
+def spelled_turns(text: str, mark: re.Pattern[str]) -> list[dict[str, str]]:
+    """Split a dialogue at each speaker's mark. What stands before the first is the system's."""
+    opening, *pieces = mark.split(text)
+    spoken = [(SYSTEM, opening)] * bool(opening.strip()) + list(zip(pieces[::2], pieces[1::2], strict=True))
+    turns = [{"role": role, "content": words.strip()} for role, words in spoken]
+    return turns if turns[-1]["content"] else turns[:-1]
 
 
 def _as_turns(value: Any) -> Any:
     """Undo the other ways of storing a list of turns. Anything else is returned as it is."""
     if isinstance(value, str) and _SPELLED_TURN.match(value):
-        pieces = _SPELLED_TURN.split(value)[1:]
-        turns = [
-            {"role": role, "content": text.strip()}
-            for role, text in zip(pieces[::2], pieces[1::2], strict=True)
-        ]
-        return turns if turns[-1]["content"] else turns[:-1]
+        return spelled_turns(value, _SPELLED_TURN)
     if isinstance(value, str) and _TURNS_AS_JSON.match(value):
         try:
             return json.loads(value)
@@ -90,7 +106,8 @@ def inner_records(document: Document) -> list[Any]:
     """Return the records, from under a key such as "data" if they lie there."""
     for key in _WRAPPERS:
         inner = document.root.get(key)
-        if inner and isinstance(inner, list) and (key != "conversations" or not holds_turns(inner)):
+        is_one_dialogue = key == "conversations" and holds_turns(inner) and not _is_log(inner)
+        if inner and isinstance(inner, list) and not is_one_dialogue:
             document.note_unused(document.root, (key,))
             return inner
     return document.records
@@ -112,7 +129,9 @@ def _dialogues(document: Document) -> list[Any]:
 
 def _has_turns(document: Document, speaker_keys: tuple[str, ...]) -> bool:
     # Naming a table's columns says that this is one.
-    return not document.options.columns.keys() & {"prompt", "response"} and any(
+    if document.options.columns.keys() & {"prompt", "response"} or _is_log(document.root.get("messages")):
+        return False
+    return any(
         is_turn(turn) and _key(turn, speaker_keys)
         for record in _dialogues(document)[:20]
         for turn in _turns(record, document)
@@ -164,11 +183,13 @@ def read(document: Document) -> list[Thread]:
                 threads.append(Thread(messages, Cast.LABELS, keep_turns=True))
     labels = {speaker for thread in threads for _, speaker, _ in thread.messages}
     unknown = sorted(label for label in labels if not role_named(label))
+    if records and _is_log(_turns(records[0], document)):
+        document.warn("the turns are read in the file's order, and their times are not used.")
     if unknown and ASSISTANT in map(role_named, labels) and not document.options.assistant:
         document.warn(
             f"the unknown role {unknown[0]!r} is read as a user. Pass assistant= to teach it instead."
         )
-    return threads
+    return app_words.drop_from(threads, document) if unknown else threads
 
 
 def _dialogue(record: dict[str, Any], document: Document) -> tuple[list[Message], list[str | None]]:
@@ -182,7 +203,8 @@ def _dialogue(record: dict[str, Any], document: Document) -> tuple[list[Message]
     elif not isinstance(_as_turns(record[opening_key]), list):
         raise ValueError(f"{opening_key!r} is not a list")
     messages = messages_in(record[opening_key], USER, document) if opening_key else []
-    used = [opening_key, "system"]
+    system_key = next((key for key in _SYSTEM_KEYS if record.get(key)), "system")
+    used = [opening_key, system_key]
     unanswered = not messages or role_named(messages[-1][1]) != ASSISTANT
     if answer_key in ("chosen", "completion") or (answer_key and unanswered):
         answer = messages_in(record[answer_key], ASSISTANT, document)
@@ -198,10 +220,10 @@ def _dialogue(record: dict[str, Any], document: Document) -> tuple[list[Message]
     if record.get("rejected"):
         document.drops[Drop.REJECTED] += 1
         used.append("rejected")
-    prompt = text_of(record.get("system"), document)
+    prompt = text_of(record.get(system_key), document)
     if prompt.strip() and messages and messages[0][1:] != (SYSTEM, prompt):
         if role_named(messages[0][1]) == SYSTEM:
-            used.remove("system")
+            used.remove(system_key)
         else:
             messages.insert(0, (0, SYSTEM, prompt))
     return messages, used
@@ -230,7 +252,7 @@ def _message(turn: dict[str, Any], document: Document) -> Message | None:
     text = "" if folded in _TOOL_ROLES else text_of(content, document)
     if not text or text.isspace():
         parts = content if isinstance(content, list) else ()
-        kinds = {part.get("type") or "text" for part in parts if isinstance(part, dict)} - {*_TEXT_PARTS}
+        kinds = {_kind_of(part) for part in parts if isinstance(part, dict)} - {*_TEXT_PARTS}
         is_tool = is_tool or any(map(_TOOL_PART.search, kinds))
         document.drops[Drop.TOOL if is_tool else Drop.MEDIA if kinds else Drop.EMPTY] += 1
         return None
@@ -246,6 +268,11 @@ def _message(turn: dict[str, Any], document: Document) -> Message | None:
     return 0, ASSISTANT if folded in _PRODUCTS else folded if role_named(folded) else str(speaker), text
 
 
+def _kind_of(part: dict[str, Any]) -> str:
+    filled = (key for key, value in part.items() if value and _GEMINI_PART.fullmatch(key))
+    return part.get("type") or next(filled, "text")
+
+
 def text_of(content: Any, document: Document) -> str:
     """Return the words of a turn's content, which may be a list of parts such as text and images."""
     if content is None or isinstance(content, str):
@@ -253,7 +280,7 @@ def text_of(content: Any, document: Document) -> str:
     if isinstance(content, list):
         return "\n".join(filter(None, (text_of(part, document) for part in content)))
     if isinstance(content, dict):
-        if (kind := content.get("type") or "text") in _TEXT_PARTS:
+        if (kind := _kind_of(content)) in _TEXT_PARTS:
             return text_of(content[_key(content, _TEXT_KEYS) or "text"], document)
         document.unused[str(kind)] = None
         return ""

@@ -7,6 +7,7 @@ from typing import Any
 from hf_trainkit._chats.document import Document, first_has
 from hf_trainkit._chats.errors import ChatFormatError
 from hf_trainkit._chats.formats import roles
+from hf_trainkit._chats.formats.app_words import typed_texts
 from hf_trainkit._chats.formats.table_messages import read_messages
 from hf_trainkit._chats.options import column_option
 from hf_trainkit._chats.rows import Table, column_name, find_header, read_rows
@@ -36,6 +37,8 @@ _HEADERS = {
     "parent": ("parentid parentmessageid",),
     "id": ("messageid", "id"),
     "direction": ("direction isfromme fromme outgoing isoutgoing", "type messagetype folder"),
+    "type": ("type messagetype",),
+    "reaction code": ("associatedmessagetype",),
     "account": ("senderid speakerid authorid userid",),
     "partner": ("contact contactname", "address phone phonenumber number handle handleid"),
     "attachment": ("attachment attachments media",),
@@ -52,7 +55,10 @@ _MESSAGE_KINDS = _KINDS[: _KINDS.index("prompt")]
 _PAIR_KINDS = [*_KINDS[_KINDS.index("prompt") :], "conversation"]
 # Two candidates for any other kind matter too little to stop the read, and the first is taken.
 _MUST_BE_PLAIN = ("speaker", "text", "conversation", "time", "prompt", "response", "system")
-_MAY_BE_NESTED = ("history", "rejected", "label", "recipient", "attachment", "direction", "id", "partner")
+_MAY_BE_NESTED = (
+    *("history", "rejected", "label", "recipient", "attachment"),
+    *("direction", "type", "reaction code", "id", "partner"),
+)
 _HOW_TO_NAME = (
     'columns={"speaker": "Who", "text": "Said"} (--columns speaker=Who,text=Said), '
     "or with the kinds prompt and response"
@@ -191,12 +197,15 @@ def _read_pairs(document: Document, table: Table) -> list[Thread]:
         table.take("label")
     document.drops[Drop.REJECTED] += sum(map(bool, table.take("rejected")))
     threads: dict[object, list[Message]] = {}
-    texts = (table.take(kind) for kind in ("system", "prompt", "input", "response"))
+    texts = [table.take(kind) for kind in ("system", "prompt", "input", "response")]
+    stand_ins = _rows_with_stand_ins(texts[1], texts[3], document)
     rows = zip(table.conversations(), table.values("history"), *texts, strict=True)
     for row, (conversation, history, system, prompt, extra, response) in enumerate(rows):
         prompt = "\n\n".join(filter(None, (prompt, extra)))
         if good and not good[row]:
             document.drops[Drop.REJECTED] += 1
+        elif row in stand_ins:
+            document.drops[stand_ins[row]] += 1
         elif not prompt or not response:
             document.drops[Drop.UNPAIRED] += 1
         else:
@@ -213,6 +222,16 @@ def _read_pairs(document: Document, table: Table) -> list[Thread]:
             else:
                 messages += [(0, USER, prompt), (0, ASSISTANT, response)]
     return [Thread(messages, Cast.LABELS, keep_turns=True) for messages in threads.values()]
+
+
+def _rows_with_stand_ins(prompts: list[str], responses: list[str], document: Document) -> dict[int, Drop]:
+    """A list of questions and answers may well quote a notice, but nobody writes <Media omitted> in one."""
+    typed = typed_texts(prompts + responses, [USER] * 2 * len(prompts), document)
+    return {
+        at % len(prompts): text
+        for at, text in enumerate(typed)
+        if isinstance(text, Drop) and text in (Drop.MEDIA, Drop.REACTION)
+    }
 
 
 def _history(value: Any, document: Document, place: str) -> list[Message]:

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 
 from hf_trainkit._chats.document import Document
-from hf_trainkit._chats.options import column_option
+from hf_trainkit._chats.formats.app_words import typed_texts
+from hf_trainkit._chats.options import Rules, column_option
 from hf_trainkit._chats.rows import Table, column_name
 from hf_trainkit._chats.speakers import clean_name, role_named
 from hf_trainkit._chats.threads import Cast, Drop, Message, Thread, in_time_order
@@ -16,6 +17,15 @@ _OWNER = "Me"
 _OUTGOING = {"outgoing", "outbound", "out", "sent", "outbox"}
 _FLAGS = ("isfromme", "fromme", "outgoing", "isoutgoing")
 _NOTICES = {"notification", "system", "event"}
+# Rows of these types are the app's even under a person's name.
+_APP_TYPES = {
+    "reaction": Drop.REACTION,
+    "tapback": Drop.REACTION,
+    "notification": Drop.NOTICE,
+    "system": Drop.NOTICE,
+}
+# In iMessage's database, a type from 2000 to 3999 adds a reaction or takes it back.
+_REACTION_CODE = re.compile(r"[23]\d{3}(?:\.0)?")
 
 
 def read_messages(document: Document, table: Table) -> list[Thread]:
@@ -44,11 +54,15 @@ def read_messages(document: Document, table: Table) -> list[Thread]:
     speakers, owner = _with_owner(senders, outgoing, are_partners="speaker" not in table.positions)
     conversations = _conversations(document, table, senders, speakers, owner)
 
-    texts, attachments = table.take("text"), table.peek("attachment")
+    texts, attachments = typed_texts(table.take("text"), speakers, document), table.peek("attachment")
+    if document.options.rules > Rules.RELEASE_0_2:
+        texts = [reason or text for reason, text in zip(_app_rows(table), texts, strict=True)]
     spoken = []
     for row, text in enumerate(texts):
         if directions[row] in _NOTICES and not speakers[row]:
             document.drops[Drop.NOTICE] += 1
+        elif isinstance(text, Drop):
+            document.drops[text] += 1
         elif not text:
             document.drops[Drop.MEDIA if attachments[row] else Drop.EMPTY] += 1
         elif not speakers[row]:
@@ -63,6 +77,17 @@ def read_messages(document: Document, table: Table) -> list[Thread]:
     for time, row in zip(times, spoken, strict=True):
         threads.setdefault(conversations[row], []).append((time, speakers[row], texts[row]))
     return [Thread(in_time_order(messages), Cast.LABELS, owner=owner) for messages in threads.values()]
+
+
+def _app_rows(table: Table) -> list[Drop | None]:
+    """Return for each row what it is, if a column marks it as the app's."""
+    kinds = [cell.lower() for cell in table.peek("type" if "type" in table.positions else "direction")]
+    # Beside "user", the type "system" is a role.
+    reasons = {} if "user" in kinds else _APP_TYPES
+    return [
+        Drop.REACTION if code and _REACTION_CODE.fullmatch(code) else reasons.get(kind)
+        for kind, code in zip(kinds, table.peek("reaction code"), strict=True)
+    ]
 
 
 def _with_owner(

@@ -51,9 +51,17 @@ def read(document: Document) -> list[Thread]:
                 if "from" in record or "from_id" in record
             }
         )
-        owner = str(root.get("personal_information", {}).get("user_id"))
+        profile = root.get("personal_information", {})
+        owner = str(profile.get("user_id"))
         members = [names[account] for account in (owner, f"user{owner}") if account in names]
-    return [_thread(document, chat, names, members) for chat in chats]
+    threads = [_thread(document, chat, names, members) for chat in chats]
+    for thread in threads:
+        thread.account = next(iter(members), None) or _full_name(profile)
+    return threads
+
+
+def _full_name(profile: dict[str, Any]) -> str:
+    return clean_name(f"{profile.get('first_name') or ''} {profile.get('last_name') or ''}")
 
 
 def _account(record: dict[str, Any]) -> str:

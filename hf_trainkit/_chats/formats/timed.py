@@ -10,7 +10,7 @@ from collections import Counter
 
 from hf_trainkit._chats.document import Document
 from hf_trainkit._chats.errors import ChatFormatError
-from hf_trainkit._chats.formats import transcript
+from hf_trainkit._chats.formats import app_words, transcript
 from hf_trainkit._chats.formats.unknown import CONVERT
 from hf_trainkit._chats.formats.whatsapp_stubs import is_omitted_media
 from hf_trainkit._chats.speakers import clean_name, role_named
@@ -118,4 +118,5 @@ def read(document: Document) -> list[Thread]:
     ]
     document.drops[Drop.EMPTY] += len(entries) - len(messages)
     # In a crowd, whoever happens to speak second is no likelier to be meant than anyone else.
-    return [Thread(messages, Cast.TRANSCRIPT if len({name for name, _ in entries}) == 2 else Cast.LABELS)]
+    cast = Cast.TRANSCRIPT if len({name for name, _ in entries}) == 2 else Cast.LABELS
+    return app_words.drop_from([Thread(messages, cast)], document)

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 from hf_trainkit._chats.document import Document
+from hf_trainkit._chats.formats import app_words
 from hf_trainkit._chats.formats.unknown import CONVERT, is_stamped
 from hf_trainkit._chats.options import option
 from hf_trainkit._chats.speakers import ASSISTANT, USER, clean_name, role_named
@@ -233,4 +234,4 @@ def read(document: Document) -> list[Thread]:
         messages = [(0.0, name, text) for name, parts in dialogue if (text := "\n".join(parts).strip())]
         document.drops[Drop.EMPTY] += len(dialogue) - len(messages)
         threads.append(Thread(messages, Cast.TRANSCRIPT))
-    return threads
+    return app_words.drop_from(threads, document)

@@ -187,7 +187,8 @@ def read(document: Document) -> list[Thread]:
     document.drops[Drop.NOTICE] += int((~pasted & ~keep).sum())
     # iOS opens the line of an attachment with an invisible mark.
     flagged = export.each(next(iter(export.codes)), lambda opening: opening[0] in DIRECTION_MARKS)
-    stubs = Stubs(export.bodies, speakers, document, ios=first.re not in _ANDROID)
+    stubs = Stubs(document, ios=first.re not in _ANDROID)
+    stubs.learn_from(export.bodies, speakers)
     texts = []
     for number, start in enumerate(range(0, len(keep), _MESSAGES_PER_SLICE)):
         rows = slice(start, start + _MESSAGES_PER_SLICE)

@@ -104,7 +104,7 @@ _REPEATS_OF_A_STUB = 3
 _STOCK = "|".join(
     rf"\Q{phrase}\E" for phrase in sorted({*_DELETED, *_NOTICES, "null", "live location shared"})
 )
-_MAY_BE_STUB = (
+MAY_BE_STUB = (
     rf"(?i)^$|[{DIRECTION_MARKS}]|>(?:\n|$)|\.\S+ .*\)(?:\n|$)|: .*\(\d+ \S+\)|maps\.google|{_ENCRYPTION}"
     rf"| (?:{_LEFT_OUT})$|^(?:{_STOCK})[.。]?$"
 )
@@ -113,18 +113,18 @@ _MAY_BE_STUB = (
 class Stubs:
     """Tells typed text from stand-ins, within one chat."""
 
-    def __init__(
-        self, bodies: pa.ChunkedArray, speakers: np.ndarray, document: Document, *, ios: bool
-    ) -> None:
-        self._document = document
+    def __init__(self, document: Document, *, ios: bool) -> None:
+        self._document, self._ios = document, ios
+        self._omitted, self._group = _OMITTED, -1
         # iOS opens all its own words with an invisible mark, unless an editor has stripped them.
-        self._marked = ios and pc.any(pc.starts_with(bodies, LRM)).as_py()
-        self._ios = ios
+        self.marked = False
+
+    def learn_from(self, bodies: pa.ChunkedArray, speakers: np.ndarray) -> None:
+        self.marked = self._ios and pc.any(pc.starts_with(bodies, LRM)).as_py()
         # In a group, the notice of encryption stands under the group's name, and so do later events.
         in_group = speakers.max() > 2 and _ENCRYPTION_NOTICE.match(bodies[0].as_py())
         self._group = speakers[0] if in_group else -1
-        self._omitted = _OMITTED
-        if not ios:
+        if not self._ios:
             self._learn_media_stub(bodies.filter(pc.starts_with(bodies, "<")))
 
     def _learn_media_stub(self, bodies: pa.ChunkedArray) -> None:
@@ -143,7 +143,7 @@ class Stubs:
         """Return what was typed of each message, or null where it is dropped."""
         bodies = pc.utf8_trim_whitespace(bodies)
         by_group = speakers == self._group
-        suspect = pc.match_substring_regex(bodies, _MAY_BE_STUB).to_numpy(zero_copy_only=False) | by_group
+        suspect = pc.match_substring_regex(bodies, MAY_BE_STUB).to_numpy(zero_copy_only=False) | by_group
         suspects = list(
             zip(
                 bodies.filter(pa.array(suspect)).to_pylist(),
@@ -156,17 +156,17 @@ class Stubs:
         for key, count in Counter(suspects).items():
             body, is_flagged, is_group = key
             is_event = is_group and _GROUP_EVENT.fullmatch(body)
-            text = Drop.NOTICE if is_event else self._typed_text(body, flagged=is_flagged)
+            text = Drop.NOTICE if is_event else self.typed_text(body, flagged=is_flagged)
             if isinstance(text, Drop):
                 self._document.drops[text] += count
             typed[key] = None if isinstance(text, Drop) else text
         return pc.replace_with_mask(bodies, suspect, pa.array([typed[key] for key in suspects], pa.string()))
 
-    def _typed_text(self, body: str, *, flagged: bool) -> str | Drop:
+    def typed_text(self, body: str, *, flagged: bool = False) -> str | Drop:
         """Return what the person typed, or why there is nothing. iOS flags the line of an attachment."""
         if file := _IOS_FILE.search(body):
             self._document.attachments.add(file[2])
-        if self._marked and body.startswith(LRM) and not _bare(body).startswith("@"):
+        if self.marked and body.startswith(LRM) and not _bare(body).startswith("@"):
             if _stock(body) in _DELETED:
                 return Drop.DELETED
             return Drop.MEDIA if flagged or _IOS_MEDIA_WORD.search(_bare(body)) else Drop.NOTICE
@@ -184,7 +184,7 @@ class Stubs:
                 return caption if caption and not _DOCUMENT_TITLE.fullmatch(caption) else Drop.MEDIA
         if _ENCRYPTION_NOTICE.fullmatch(body):
             return Drop.NOTICE
-        if not self._marked and (reason := self._stock_reason(body)):
+        if not self.marked and (reason := self._stock_reason(body)):
             return reason
         return body if _bare(body) else Drop.EMPTY
 
