@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from hf_trainkit._chats.encodings import encoding_of
 from hf_trainkit._cli.chat_options import showable
+from hf_trainkit._cli.start import load_libraries
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import said_by
 
@@ -43,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="sample this many replies, and keep the one that belongs most to the conversation",
     )
+    parser.add_argument("--allow_repeats", action="store_true", help="let it give the same reply twice")
     parser.add_argument(
         "--as", dest="name", metavar="NAME", help="who you are, for a bot that was trained with --names"
     )
@@ -51,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str]) -> int:
     options = vars(build_parser().parse_args(argv))
+    load_libraries()
     from hf_trainkit._dialogue.chatbot import Chatbot
     from hf_trainkit._finetune.refusals import loading
     from hf_trainkit._finetune.terminal import plain_if_redirected, transformers_bars

@@ -3,6 +3,10 @@
 import argparse
 from pathlib import Path
 
+from hf_trainkit._cli import finetune
+from hf_trainkit._cli.start import is_first_process
+from hf_trainkit._errors import InputError
+
 DIALOGUES = Path(__file__).with_name("demo_dialogues.jsonl")
 _FLAGS = ["--model", "distilbert/distilgpt2", "--num_train_epochs", "2"]
 
@@ -23,16 +27,15 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     parser = build_parser()
     options, others = parser.parse_known_args(argv)
-    from hf_trainkit._cli import finetune
-    from hf_trainkit._finetune.folder import FinishedBotError
-    from hf_trainkit._trainer.ranks import is_main_process
-
-    if is_main_process():
-        print("A demo on bundled, model-written dialogues. For your own chats, see `hf-trainkit finetune`.\n")
+    if is_first_process():
+        about = "A demo on bundled, model-written dialogues. For your own chats, see `hf-trainkit finetune`."
+        print(f"{about}\n", flush=True)
     try:
         return finetune.main([str(DIALOGUES), "--output_dir", options.output_dir, *_FLAGS, *others])
-    except FinishedBotError as error:
-        if argv:
+    except InputError as error:
+        from hf_trainkit._finetune.folder import FinishedBotError
+
+        if argv or not isinstance(error, FinishedBotError):
             raise
         print(error)  # The bare command was simply run again.
         return 0

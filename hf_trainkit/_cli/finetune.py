@@ -4,14 +4,15 @@ import argparse
 import dataclasses
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-from transformers import HfArgumentParser, TrainingArguments
+from typing import TYPE_CHECKING, Any
 
 from hf_trainkit._cli.chat_options import add_chat_options, load_chats
 from hf_trainkit._cli.main import BAD_INPUT, INTERRUPTED
+from hf_trainkit._cli.start import load_libraries
 from hf_trainkit._finetune.outcome import Diverged, Interrupted, SavedBot
-from hf_trainkit._finetune.settings import LEARNING_RATE, LORA_LEARNING_RATE, Settings
+
+if TYPE_CHECKING:
+    from hf_trainkit._finetune.settings import Settings
 
 DIVERGED = 1
 _EXIT_CODES = {SavedBot: 0, Diverged: DIVERGED, Interrupted: INTERRUPTED}
@@ -20,30 +21,33 @@ _LISTED = {
     "num_train_epochs": ("N", "default: 3"),
     "per_device_train_batch_size": ("N", "default: 4"),
     "gradient_accumulation_steps": ("N", "default: 1"),
-    "learning_rate": ("RATE", f"default: {LEARNING_RATE:g}, or {LORA_LEARNING_RATE:g} with --lora"),
+    "learning_rate": ("RATE", "default: 0.0001, or 0.001 with --lora"),
     "eval_steps": ("N", "steps between evaluations and checkpoints (default: 4 to 20 of them in a run)"),
     "report_to": ("NAME", "wandb draws the curves there too"),
 }
 
 
-class _Parser(HfArgumentParser):
-    """Takes every flag of TrainingArguments, but lists few, and keeps only those that were given."""
+def _trainer_parser(**options: Any) -> argparse.ArgumentParser:
+    """It takes every flag of TrainingArguments, but lists few, and keeps only those that were given."""
+    from transformers import HfArgumentParser, TrainingArguments
 
-    def __init__(self, **kwargs: Any) -> None:
-        fields: Any = TrainingArguments  # The annotation asks for a NewType that no class has.
-        super().__init__(fields, formatter_class=argparse.HelpFormatter, **kwargs)
-        for action in self._actions:
-            if action.dest != "help":
-                action.default = argparse.SUPPRESS
-                action.metavar, action.help = _LISTED.get(action.dest, (None, argparse.SUPPRESS))
-                action.required = action.dest == "output_dir"
-                # Both spellings still parse; the help shows the one with underscores.
-                if action.dest in _LISTED:
-                    action.option_strings = action.option_strings[:1]
+    fields: Any = TrainingArguments  # The annotation asks for a NewType that no class has.
+    parser = HfArgumentParser(fields, formatter_class=argparse.HelpFormatter, **options)
+    for action in parser._actions:
+        if action.dest != "help":
+            action.default = argparse.SUPPRESS
+            action.metavar, action.help = _LISTED.get(action.dest, (None, argparse.SUPPRESS))
+            action.required = action.dest == "output_dir"
+            # Both spellings still parse; the help shows the one with underscores.
+            if action.dest in _LISTED:
+                action.option_strings = action.option_strings[:1]
+    return parser
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    from hf_trainkit._finetune.settings import Settings
+
+    parser = _trainer_parser(
         prog="hf-trainkit finetune",
         usage="%(prog)s DATA [DATA ...] --output_dir DIR [options]",
         description="Train a chatbot on your own chats. Ctrl-C saves a checkpoint; the same command resumes.",
@@ -81,7 +85,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def settings_from(options: argparse.Namespace) -> Settings:
+def settings_from(options: argparse.Namespace) -> "Settings":
+    from transformers import TrainingArguments
+
+    from hf_trainkit._finetune.settings import Settings
+
     given: dict[str, Any] = vars(options) | {"output_dir": Path(options.output_dir).expanduser()}
     own = {field.name for field in dataclasses.fields(Settings)}
     trainers = {field.name for field in dataclasses.fields(TrainingArguments)} - own
@@ -92,6 +100,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
 
 
 def main(argv: list[str]) -> int:
+    load_libraries(argv)
     options = build_parser().parse_args(argv)
     from hf_trainkit._cli.finetune_summary import announce
     from hf_trainkit._finetune.processes import ReportedByMain, leave_process_group

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hf_trainkit._cli.chat_options import showable
 from hf_trainkit._cli.score_text import examples, paragraph, table
-from hf_trainkit._finetune.outcome import Diverged, Interrupted, Outcome, SavedBot, is_worse
+from hf_trainkit._finetune.outcome import Diverged, Interrupted, Outcome, SavedBot
 from hf_trainkit._finetune.verdict import about_leaks, measures, verdict
 from hf_trainkit._text import in_bytes
 
@@ -32,14 +32,13 @@ def announce(outcome: Outcome, folder: Path, *, names: bool) -> None:
 
 def _about_bot(bot: SavedBot, folder: Path, names: bool) -> str:
     kept = f" (the best checkpoint: step {bot.best_step:,} of {bot.steps:,})" if bot.best_step else ""
-    perplexity = f"{bot.perplexity_before:,.1f} before, {bot.perplexity_after:,.1f} after"
-    scores = [(f"Perplexity on the {bot.scored_on} dialogues", perplexity)]
+    scores, scored_on = bot.scores, "validation" if bot.scores.held_out else "training"
     parts = [
         f"\nSaved the bot in {folder}{kept}.",
         bot.replies,
-        examples(bot.scores.examples[:_EXAMPLES]) if bot.scores else "",
-        table(scores + (measures(bot.scores) if bot.scores else [])),
-        paragraph(f"Verdict: {verdict(bot)}"),
+        examples(scores.after.examples[:_EXAMPLES]) if scores.after else "",
+        table(measures(scores, f"Perplexity on the {scored_on} dialogues")),
+        paragraph(f"Verdict: {verdict(scores)}"),
         paragraph(f"Private: {about_leaks(bot.leaks)}") if bot.leaks and bot.leaks.found else "",
         "\n".join(f"{label:<17}{text}" for label, text in _next_steps(bot, folder, names)),
     ]
@@ -48,7 +47,7 @@ def _about_bot(bot: SavedBot, folder: Path, names: bool) -> str:
 
 def _next_steps(bot: SavedBot, folder: Path, names: bool) -> Iterator[tuple[str, str]]:
     quoted = shlex.quote(str(folder))
-    if is_worse(bot.perplexity_before, bot.perplexity_after):
+    if bot.scores.got_worse:
         yield "Find out why:", f"hf-trainkit doctor {quoted}"
     else:
         yield "Talk to it:", f"hf-trainkit chat {quoted}{' --as NAME' if names else ''}"

@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from hf_trainkit._chats.read import gather
 from hf_trainkit._cli.chat_options import add_chat_options, load_chats, reading_options, showable
+from hf_trainkit._cli.score_text import examples, paragraph, table
+from hf_trainkit._cli.start import load_libraries
 from hf_trainkit._errors import InputError
+from hf_trainkit._finetune.comparison import ModelScores
 from hf_trainkit._text import counted
 
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ def main(argv: list[str]) -> int:
     options = build_parser().parse_args(argv)
     if options.samples < 1:
         raise InputError(f"--samples must be at least 1, but is {options.samples}.")
+    load_libraries()
     from hf_trainkit._finetune.manifest import notes_in
     from hf_trainkit._finetune.saved_bot import BotOnDisk
     from hf_trainkit._finetune.settings import reading_rules
@@ -61,26 +65,38 @@ def main(argv: list[str]) -> int:
 
 
 def _as_json(scores: "Scores") -> dict[str, Any]:
+    from hf_trainkit._finetune.verdict import verdict
+
+    def values(model: ModelScores) -> dict[str, float | None]:
+        means = {name: model.mean(name) for name in model.each}
+        return means | {"perplexity": model.perplexity if math.isfinite(model.perplexity) else None}
+
+    comparison, bot = scores.comparison, scores.comparison.after
+    assert bot is not None
     return {
         "dialogues": scores.dialogues,
-        "held_out": scores.held_out,
-        "perplexity": scores.perplexity if math.isfinite(scores.perplexity) else None,
-        **asdict(scores.replies),
+        "held_out": comparison.held_out,
+        "samples": len(bot.each["stopped"]),
+        "candidates": bot.candidates,
+        **values(bot),
+        "before": comparison.before and values(comparison.before),
+        "within_noise": comparison.before and list(filter(comparison.is_within_noise, bot.each)),
+        "verdict": verdict(comparison),
+        "examples": list(map(asdict, bot.examples)),
         "private": scores.leaks and asdict(scores.leaks),
     }
 
 
 def _as_text(scores: "Scores", bot: str) -> str:
-    from hf_trainkit._cli.score_text import examples, paragraph, table
-    from hf_trainkit._finetune.verdict import about_leaks, faults, measures
+    from hf_trainkit._finetune.verdict import about_leaks, measures, verdict
 
-    kind = "dialogue" if scores.held_out else "training dialogue"
+    comparison = scores.comparison
+    kind = "dialogue" if comparison.held_out else "training dialogue"
     hint = "To find copied replies and private strings too, give the training chats as --train_data."
     parts = [
-        f"\nScores of {bot} on {counted(scores.dialogues, kind)}:\n"
-        + table([("Perplexity", f"{scores.perplexity:,.1f}"), *measures(scores.replies)]),
-        examples(scores.replies.examples),
-        paragraph(" ".join(faults(scores.replies))),
+        f"\nScores of {bot} on {counted(scores.dialogues, kind)}:\n{table(measures(comparison))}",
+        examples(comparison.after.examples if comparison.after else ()),
+        paragraph(f"Verdict: {verdict(comparison)}"),
         paragraph(about_leaks(scores.leaks) if scores.leaks else hint),
     ]
     return "\n\n".join(filter(None, parts))

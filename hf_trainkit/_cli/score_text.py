@@ -3,15 +3,19 @@
 import textwrap
 from collections.abc import Sequence
 
-from hf_trainkit._finetune.score import ReplyPair
+from hf_trainkit._finetune.comparison import ReplyPair
 
 _WIDTH = 100
 _LONGEST_QUOTE = 200
 
 
-def table(rows: Sequence[tuple[str, str]]) -> str:
-    width = max((len(name) for name, _ in rows), default=0)
-    return "\n".join(f"  {name:<{width}}  {value}" for name, value in rows)
+def table(rows: Sequence[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        [name.ljust(widths[0]), *filter(None, map(str.rjust, values, widths[1:])), remark]
+        for name, *values, remark in rows
+    )
+    return "\n".join(f"  {'  '.join(cells)}".rstrip() for cells in lines)
 
 
 def examples(shown: Sequence[ReplyPair]) -> str:

@@ -11,13 +11,16 @@ from typing import Any, Self
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_trainkit._dialogue.generation import MAX_NEW_TOKENS, Replier, Turn
+from hf_trainkit._dialogue.generation import MAX_NEW_TOKENS, Prompt, Replier, Turn
 from hf_trainkit._dialogue.relevance import Ranker
+from hf_trainkit._dialogue.repeats import EarlierReplies, HeldStream
 from hf_trainkit._errors import InputError
 from hf_trainkit._log import get_logger
 from hf_trainkit._trainer.generating import GREEDY
 
 logger = get_logger(__name__)
+
+_ATTEMPTS = 8  # At a reply that is no repeat.
 
 
 class NoModelError(InputError, FileNotFoundError):
@@ -38,6 +41,7 @@ class Chatbot:
         top_p: Sample among the likeliest tokens that hold this share of the probability.
         seed: Gives the same replies to the same messages, and leaves torch's random state alone.
         candidates: Sample this many replies, and keep the one that belongs most to the conversation.
+        allow_repeats: Let it give a reply that it has given before, as a bot for set answers must.
 
     Attributes:
         history: The role/content turns that the bot still remembers.
@@ -45,6 +49,7 @@ class Chatbot:
 
     history: list[Turn]
     _seeds: random.Random
+    _forgotten: list[Turn]  # The turns that `history` has lost.
 
     def __init__(
         self,
@@ -58,6 +63,7 @@ class Chatbot:
         top_p: float | None = None,
         seed: int | None = None,
         candidates: int = 1,
+        allow_repeats: bool = False,
     ) -> None:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"max_new_tokens must be at least 1, but is {max_new_tokens!r}.")
@@ -72,6 +78,7 @@ class Chatbot:
         configured = getattr(getattr(model, "generation_config", None), "max_new_tokens", None)
         self._replier = Replier(model, tokenizer, max_new_tokens or configured or MAX_NEW_TOKENS)
         self._system, self._seed, self._candidates = system, seed, int(candidates)
+        self._allows_repeats = allow_repeats
         self.reset()
         # A template that refuses these roles should say so now, not after the first message.
         self._replier.prompt([*self.history, {"role": "user", "content": "Hi"}])
@@ -97,22 +104,36 @@ class Chatbot:
         if prompt.was_cut:
             kept = len(prompt.messages[-1]["content"])
             logger.warning("The message is too long, so the bot reads only its last %d characters.", kept)
-        seed = None if self._seed is None else self._seeds.getrandbits(63)
-        if self._candidates == 1:
-            (reply,) = self._replier.reply([prompt], seed=seed, on_text=on_text, **self._sampling)
-        else:
-            system = [message for message in prompt.messages[:1] if message["role"] == "system"]
-            ranker = Ranker(self.model, self.tokenizer, self._replier, system)
-            reply = ranker.best_of(self._candidates, prompt, seed=seed, **self._sampling)
-            if on_text:
-                on_text(reply.text)
-        self.history = [*prompt.messages, {"role": "assistant", "content": reply.text}]
-        return reply.text
+        reply = self._new_reply(prompt, on_text or (lambda piece: None))
+        self._forgotten += [turn for turn in self.history if turn not in prompt.messages]
+        self.history = [*prompt.messages, {"role": "assistant", "content": reply}]
+        return reply
 
     def reset(self) -> None:
         """Start a new conversation."""
         self.history = [{"role": "system", "content": self._system}] if self._system else []
-        self._seeds = random.Random(self._seed)
+        self._seeds, self._forgotten = random.Random(self._seed), []
+
+    def _new_reply(self, prompt: Prompt, on_text: Callable[[str], object]) -> str:
+        """After a repeat, try again with another first word. Sampling alone would often give the same."""
+        turns = () if self._allows_repeats else (*self._forgotten, *self.history)
+        earlier = EarlierReplies(turn["content"] for turn in turns if turn["role"] == "assistant")
+        seed = None if self._seed is None else self._seeds.getrandbits(63)
+        repeats: list[str] = []
+        for _ in range(_ATTEMPTS):
+            stream = HeldStream(earlier, on_text)
+            options = {"seed": seed, "unlike": repeats, **self._sampling}
+            if self._candidates == 1:
+                (reply,) = self._replier.reply([prompt], on_text=stream, **options)
+            else:
+                system = [message for message in prompt.messages[:1] if message["role"] == "system"]
+                ranker = Ranker(self.model, self.tokenizer, self._replier, system)
+                reply = ranker.best_of(self._candidates, prompt, **options)
+            if not earlier.are_repeated_by(reply.text):
+                break
+            repeats.append(reply.text)
+        stream.finish(reply.text)
+        return reply.text
 
 
 def load_model(path: str | os.PathLike[str], device: str | torch.device | None) -> Any:

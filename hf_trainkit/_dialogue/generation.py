@@ -13,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from hf_trainkit._dialogue.alternation import TurnRules
 from hf_trainkit._dialogue.defusing import special_tokens
+from hf_trainkit._dialogue.repeats import letters_of
 from hf_trainkit._errors import InputError
 from hf_trainkit._length.limit import length_limit
 from hf_trainkit._trainer.aside import preserved_random_state
@@ -99,12 +100,17 @@ class Replier:
         *,
         seed: int | None,
         on_text: Callable[[str], object] | None = None,
+        unlike: Sequence[str] = (),
         **options: Any,
     ) -> list[Reply]:
-        """Reply to a batch. `options` go to `generate`, and `on_text` streams a batch of one."""
+        """Reply to a batch. `options` go to `generate`, and `on_text` streams a batch of one.
+
+        No reply starts as one of the texts in `unlike` does.
+        """
         options = _sampling_for(self._model.generation_config) | options
         ids = [prompt.ids for prompt in prompts]
-        options["logits_processor"] = LogitsProcessorList([_SaySomething(self, max(map(len, ids)))])
+        say_something = _SaySomething(self, max(map(len, ids)), self._openings(unlike))
+        options["logits_processor"] = LogitsProcessorList([say_something])
         options["streamer"] = on_text and _Streamer(self.decode, on_text)
         with _seeded(self._model.device, seed):
             said = generate_ids(self._model, ids, self._stops, self.max_new_tokens, **options)
@@ -114,9 +120,11 @@ class Replier:
         words = [id for id in ids if id not in self._stops]
         return self._tokenizer.decode(words, clean_up_tokenization_spaces=False).strip()
 
-    def forbid(self, scores: torch.Tensor, said: list[int]) -> None:
-        """Rule out, in place, the tokens that could leave this reply empty."""
+    def forbid(self, scores: torch.Tensor, said: list[int], openings: list[int]) -> None:
+        """Rule out, in place, the tokens that could leave this reply empty, and `openings` at its start."""
         scores[len(self._tokenizer) :] = -torch.inf  # Rows that only pad the embedding table.
+        if openings and not letters_of(self.decode(said)):
+            scores[[id for id in openings if id < len(scores)]] = -torch.inf
         if _is_visible(self.decode(said)):
             return
         scores[[id for id in self._stops if id < len(scores)]] = -torch.inf
@@ -124,9 +132,18 @@ class Replier:
             scores[[id for id in self._blank_ids if id < len(scores)]] = -torch.inf
 
     @cached_property
+    def _token_texts(self) -> list[str]:
+        return self._tokenizer.batch_decode([[id] for id in range(len(self._tokenizer))])
+
+    @cached_property
     def _blank_ids(self) -> list[int]:
-        texts = self._tokenizer.batch_decode([[id] for id in range(len(self._tokenizer))])
-        return [id for id, text in enumerate(texts) if not _is_visible(text)]
+        return [id for id, text in enumerate(self._token_texts) if not _is_visible(text)]
+
+    def _openings(self, texts: Sequence[str]) -> list[int]:
+        """Return every token that one of the texts could start with, in any case and spacing."""
+        spelled = [letters_of(text) for text in texts]
+        tokens = enumerate(map(letters_of, self._token_texts)) if texts else ()
+        return [id for id, start in tokens if start and any(text.startswith(start) for text in spelled)]
 
     def _encode(self, messages: list[Turn]) -> list[int]:
         try:
@@ -167,12 +184,12 @@ def _is_visible(text: str) -> bool:
 
 
 class _SaySomething(LogitsProcessor):
-    def __init__(self, replier: Replier, prompt_width: int) -> None:
-        self._replier, self._prompt_width = replier, prompt_width
+    def __init__(self, replier: Replier, prompt_width: int, openings: list[int]) -> None:
+        self._replier, self._prompt_width, self._openings = replier, prompt_width, openings
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         for row, said in zip(scores, input_ids[:, self._prompt_width :].tolist(), strict=True):
-            self._replier.forbid(row, said)
+            self._replier.forbid(row, said, self._openings)
         return scores
 
 

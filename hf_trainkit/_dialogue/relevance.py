@@ -42,6 +42,12 @@ class Ranker:
             for text, tokens in zip(texts, prompt.log_probs([ids[text] for text in texts]), strict=True)
         ]
 
+    def log_likelihoods(self, prompts: Sequence[Prompt], texts: Sequence[str]) -> list[list[float]]:
+        """Return, for each prompt, that of each text as its reply."""
+        replies = self._ids(texts)
+        read = (ReadPrompt(self._model, prompt.ids) for prompt in prompts)
+        return [[float(tokens.sum()) for tokens in prompt.log_probs(replies)] for prompt in read]
+
     def best_of(self, count: int, prompt: Prompt, *, seed: int | None, **options: Any) -> Reply:
         """Sample `count` replies in one batch, and return the most relevant."""
         read = ReadPrompt(self._model, prompt.ids)

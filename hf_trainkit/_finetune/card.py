@@ -65,7 +65,6 @@ A model can repeat what it was trained on. {leaks}
 def model_card(bot: SavedBot, identity: dict[str, Any], dialogues: Split, folder: Path) -> str:
     model = identity["--model"]
     is_local = os.path.isabs(model)
-    perplexity = f"{bot.perplexity_before:,.1f} before training, {bot.perplexity_after:,.1f} after"
     unused = {"--num_train_epochs" if identity["--max_steps"] > 0 else "--max_steps"}
     unused |= set() if identity["--lora"] else {"--lora_rank"}
     settings = [(name, identity[name]) for name in _TRAINING if name not in unused]
@@ -78,9 +77,9 @@ def model_card(bot: SavedBot, identity: dict[str, Any], dialogues: Split, folder
         steps=counted(bot.steps, "step"),
         dialogues=counted(len(dialogues.train), "dialogue"),
         persona=" Its chat template holds a persona." if identity["--system"] else "",
-        verdict=verdict(bot),
+        verdict=verdict(bot.scores),
         scored=counted(held_out, "held-out dialogue") if held_out else "the training dialogues",
-        scores=_rows([("Perplexity", perplexity), *(measures(bot.scores) if bot.scores else ())]),
+        scores=_rows([(name, ", ".join(filter(None, cells))) for name, *cells in measures(bot.scores)]),
         settings=_rows([(f"`{name}`", value) for name, value in settings]),
         leaks=about_leaks(bot.leaks) if bot.leaks else "This one was not tested for private strings.",
     )

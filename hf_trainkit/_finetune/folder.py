@@ -14,8 +14,8 @@ from hf_trainkit._chats.options import Rules
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.checkpoint_files import MODEL_FILES, TOKENIZER_FILES, WEIGHTS, matches
 from hf_trainkit._finetune.checkpoints import Checkpoints
+from hf_trainkit._finetune.comparison import is_worse
 from hf_trainkit._finetune.manifest import CURVES_FILE, Manifest, notes_in
-from hf_trainkit._finetune.outcome import is_worse
 from hf_trainkit._finetune.settings import Settings, reading_rules
 from hf_trainkit._health.record import RECORD_FILE
 from hf_trainkit._history.run import STATE_FILE

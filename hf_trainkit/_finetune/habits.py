@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
-# Chinese and Japanese put no spaces between words, so two characters count as one.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]{1,2}|\w+(?:'\w+)?")
+from hf_trainkit._dialogue.repeats import FEWEST_WORDS, words_of
+
 _STUTTER = re.compile(r"(\S{1,10}?\s?)\1{9}")
 _REPEATED_WORDS = 3
-# Anyone says "Yes" or "Thank you", so a shorter reply is no copy.
-_SHORTEST_COPY = 3
 _COPIED_WORDS = 8
 
 Words = tuple[str, ...]
@@ -16,7 +14,7 @@ Words = tuple[str, ...]
 
 def repeats_itself(text: str) -> bool:
     """Return whether three words in a row come twice, or a few characters ten times over."""
-    runs = _runs(_words(text), _REPEATED_WORDS)
+    runs = _runs(words_of(text), _REPEATED_WORDS)
     return len(set(runs)) < len(runs) or bool(_STUTTER.search(text))
 
 
@@ -32,12 +30,8 @@ def which_are_copied(replies: Sequence[str], training: Iterable[str]) -> list[bo
 
 
 def _marks(text: str) -> set[Words]:
-    words = _words(text)
-    return set(_runs(words, min(len(words), _COPIED_WORDS))) if len(words) >= _SHORTEST_COPY else set()
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold().replace("\u2019", "'"))
+    words = words_of(text)
+    return set(_runs(words, min(len(words), _COPIED_WORDS))) if len(words) >= FEWEST_WORDS else set()
 
 
 def _runs(words: list[str], size: int) -> list[Words]:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
-from tqdm import tqdm
 
 from hf_trainkit._chats.redact import KINDS, Private, find_private, worth_a_look
 from hf_trainkit._dialogue.alternation import Dialogue
 from hf_trainkit._dialogue.likelihood import log_probs_at
 from hf_trainkit._dialogue.own_template import shared_length, turn_encoder_of
+from hf_trainkit._finetune.terminal import with_progress
 
 MOST_STRINGS = 100
 _CONTEXTS = 3
@@ -51,7 +51,7 @@ def find_leaks(model: Any, tokenizer: Any, training: Dataset, max_length: int) -
     tested = sorted(places.values(), key=risk, reverse=True)[:MOST_STRINGS]
     tester = _LeakTester(model, tokenizer, max_length)
     completed: Counter[str] = Counter()
-    for group in tqdm(tested, desc="Testing private strings", leave=False, disable=None):
+    for group in with_progress(tested, "Testing private strings"):
         chosen = sorted(group, key=lambda place: not place.is_reply)[:_CONTEXTS]
         if any(tester.completes(training[p.dialogue]["messages"][: p.turn + 1], p.item) for p in chosen):
             completed[group[0].item.kind] += 1

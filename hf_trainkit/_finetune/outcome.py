@@ -4,26 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hf_trainkit._finetune.comparison import Comparison
+
 if TYPE_CHECKING:
     from hf_trainkit._finetune.leaks import Leaks
-    from hf_trainkit._finetune.score import ReplyScores
-
-# Perplexities this close together are called the same.
-_MARGIN = 1.01
 
 
 @dataclass(frozen=True)
 class SavedBot:
     steps: int
     best_step: int | None  # None if the bot has the last step's weights, whatever they scored.
-    perplexity_before: float
-    perplexity_after: float
-    scored_on: str  # "validation" or "training"
+    scores: Comparison  # Beyond the perplexities, only on the main rank, and only if scoring worked.
     replies: str
     log_dir: str
     picture: Path | None
     spare: dict[str, int]  # The size of each folder that the bot does not need.
-    scores: "ReplyScores | None" = None  # Only on the main rank, and only if scoring worked.
     leaks: "Leaks | None" = None
 
 
@@ -40,11 +35,3 @@ class Diverged:
 
 
 Outcome = SavedBot | Interrupted | Diverged
-
-
-def is_worse(perplexity_before: float, perplexity_after: float) -> bool:
-    return perplexity_after > _MARGIN * perplexity_before
-
-
-def is_better(perplexity_before: float, perplexity_after: float) -> bool:
-    return _MARGIN * perplexity_after < perplexity_before

@@ -130,6 +130,18 @@ class MaskedSampleReplies(SampleRepliesCallback):
     def _generate(self, trainer: Trainer, **options: Any) -> list[Reply]:
         return [reply._replace(text=redact(reply.text)) for reply in super()._generate(trainer, **options)]
 
+    def _show(self, replies: list[Reply], trainer: Trainer) -> None:
+        def is_news(record: logging.LogRecord) -> bool:
+            """The closing summary has the replies of the finished bot."""
+            return record.levelno > logging.INFO or trainer.state.global_step < trainer.state.max_steps
+
+        console = logging.getLogger(SampleRepliesCallback.__module__)
+        console.addFilter(is_news)
+        try:
+            super()._show(replies, trainer)
+        finally:
+            console.removeFilter(is_news)
+
 
 class RunNotes(TrainerCallback):
     """Keeps the run's identity and its first perplexity in every checkpoint, and mends a resumed state."""

@@ -21,6 +21,7 @@ from hf_trainkit._dialogue.collator import DialogueCollator
 from hf_trainkit._dialogue.setup import dialogue_token_ids
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune import data
+from hf_trainkit._finetune.comparison import Comparison
 from hf_trainkit._finetune.folder import OutputFolder
 from hf_trainkit._finetune.fsdp_adapters import adapters_under_fsdp
 from hf_trainkit._finetune.interrupt import SaveOnInterrupt
@@ -110,11 +111,13 @@ class _Finetuning:
             rows = self._fit_to(dialogues, tokenizer)
         on_main(lambda: warn_of_a_poor_start(dialogues.train, tokenizer, settings))
         self._keeper = FolderKeeper(self._folder, args.save_total_limit, held)
-        self.review = BotReview(self._folder, tokenizer, dialogues, self._identity, args.device)
         if settings.lora:
             self._add_adapters(tokenizer)
 
         self._scored_rows: Dataset = rows.validation or rows.train.take(min(len(rows.train), _SAMPLED_ROWS))
+        self.review = BotReview(
+            self._folder, tokenizer, dialogues, self._scored_rows, self._identity, args.device
+        )
         self._notes = RunNotes(self._identity, lambda: perplexity(self._trainer, self._scored_rows))
         self._interrupt = SaveOnInterrupt()
         self._health = TrainingHealthCallback()
@@ -236,9 +239,7 @@ class _Finetuning:
         return SavedBot(
             steps=state.global_step,
             best_step=state.best_global_step if is_best else None,
-            perplexity_before=notes["perplexity_before"],
-            perplexity_after=after,
-            scored_on="validation" if trainer.eval_dataset else "training",
+            scores=Comparison(notes["perplexity_before"], after, held_out=bool(trainer.eval_dataset)),
             replies=replies,
             log_dir=chosen_logging_dir(self._args) or str(folder.path / "runs"),
             picture=self._write_on_main(self._save_history),

@@ -1,6 +1,5 @@
 """Scoring a bot that lies on the disk, with what its folder knows about the run that made it."""
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +12,16 @@ from hf_trainkit._dialogue.chatbot import load_model
 from hf_trainkit._dialogue.encode import encode_dialogues
 from hf_trainkit._dialogue.setup import setup_dialogue
 from hf_trainkit._errors import InputError
+from hf_trainkit._finetune.baseline import scores_before_training
+from hf_trainkit._finetune.comparison import Comparison
 from hf_trainkit._finetune.data import SILENT_ASSISTANT, Split, dialogue_key, digest_of, split_dialogues
 from hf_trainkit._finetune.leaks import Leaks, find_leaks
 from hf_trainkit._finetune.manifest import notes_in
 from hf_trainkit._finetune.refusals import loading
-from hf_trainkit._finetune.score import ReplyScores, perplexity_of, score_replies
+from hf_trainkit._finetune.score import Exam
 from hf_trainkit._finetune.settings import default_max_length
 from hf_trainkit._log import get_logger
-from hf_trainkit._text import counted
+from hf_trainkit._text import counted, printable
 
 logger = get_logger(__name__)
 
@@ -28,9 +29,7 @@ logger = get_logger(__name__)
 @dataclass(frozen=True)
 class Scores:
     dialogues: int
-    held_out: bool  # False where the dialogues are known to be those of training.
-    perplexity: float
-    replies: ReplyScores
+    comparison: Comparison
     leaks: Leaks | None  # None without the training chats.
 
 
@@ -46,6 +45,7 @@ class BotOnDisk:
         self._run: dict[str, Any] = notes_in(Path(self._name)).get("settings", {})
 
     def score(self, dialogues: Dataset, training: Dataset | None, samples: int) -> Scores:
+        """Call it once: the model then makes room for the one that it started from."""
         model, tokenizer = self._model, self._tokenizer
         if split := self._split_as_in_training(dialogues):
             logger.info("The bot was trained on these chats, so the part that was held out then is scored.")
@@ -62,18 +62,19 @@ class BotOnDisk:
         max_length = self._run.get("--max_length") or default_max_length(tokenizer)
         if not (rows := encode_dialogues(dialogues, tokenizer, max_length=max_length)):
             raise InputError(SILENT_ASSISTANT)
-        if math.isnan(perplexity := perplexity_of(model, rows)):
-            raise InputError(
-                f"{self._name} predicts NaN, so its weights are broken. Score an earlier checkpoint, "
-                "or train again with a lower --learning_rate."
-            )
-        return Scores(
-            dialogues=len(dialogues),
-            held_out=bool(unseen),
-            perplexity=perplexity,
-            replies=score_replies(model, tokenizer, dialogues, training, samples=samples),
-            leaks=find_leaks(model, tokenizer, training, max_length) if training else None,
+        exam = Exam(tokenizer, dialogues, rows, training, samples)
+        longest, device = model.generation_config.max_new_tokens, model.device
+        print(printable(f"{'Scoring':<11}{self._name}"), flush=True)
+        after = exam.scores_of(model, longest)
+        leaks = find_leaks(model, tokenizer, training, max_length) if training else None
+        del model, self._model
+        before = (
+            scores_before_training(exam, self._run, Path(self._name), longest, device) if self._run else None
         )
+        comparison = Comparison(
+            before.perplexity if before else None, after.perplexity, bool(unseen), before, after
+        )
+        return Scores(len(dialogues), comparison, leaks)
 
     def _split_as_in_training(self, dialogues: Dataset) -> Split | None:
         if not self._run or digest_of(dialogues) != self._run["data"]:

@@ -1,32 +1,34 @@
 """How good a bot is, on dialogues that it was not trained on."""
 
+import math
 import random
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset
-from tqdm import tqdm
 
 from hf_trainkit._chats.redact import redact
 from hf_trainkit._dialogue.generation import MAX_NEW_TOKENS, Prompt, Replier, Reply, Turn
 from hf_trainkit._dialogue.likelihood import ReadPrompt, token_log_probs
 from hf_trainkit._dialogue.relevance import Ranker, Rating
 from hf_trainkit._errors import InputError
+from hf_trainkit._finetune.comparison import ModelScores, ReplyPair
 from hf_trainkit._finetune.habits import repeats_itself, which_are_copied
 from hf_trainkit._finetune.perplexity import as_perplexity
 from hf_trainkit._finetune.settings import default_max_length
+from hf_trainkit._finetune.terminal import with_progress
 from hf_trainkit._log import get_logger
 from hf_trainkit._text import counted
 from hf_trainkit._trainer.labels import IGNORED
 
 logger = get_logger(__name__)
 
-T = TypeVar("T")
 CANDIDATES = 20
 _FEWEST_TO_DRAW_FROM = 40
+_FEWEST_TO_FIT = 100
+_GROUP = 4  # Exchanges that swap their messages.
 _EXAMPLES = 5
 _BATCH = 10
 # Older turns would not fit into a prompt, and finding that out takes time.
@@ -40,72 +42,84 @@ class Exchange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ReplyPair:
-    message: str
-    person: str
-    bot: str
+class Exam:
+    """What a model is scored on. The same exam gives the same scores, and two models the same questions."""
 
+    tokenizer: Any
+    dialogues: Dataset
+    rows: Dataset  # Encoded dialogues, for the perplexity.
+    training: Dataset | None
+    samples: int  # How many real messages the model answers, as in a chat.
+    ranks: bool = True
 
-@dataclass(frozen=True)
-class ReplyScores:
-    """Shares go from 0 to 1. None means that the dialogues give nothing to measure it on."""
+    def scores_of(self, model: Any, longest: int | None) -> ModelScores:
+        """`longest` is the most tokens in a reply."""
+        nats, tokens = _nats_of_replies(model, self.rows)
+        if any(map(math.isnan, nats)):
+            raise InputError(
+                "The model predicts NaN, so its weights are broken. Score an earlier checkpoint, "
+                "or train again with a lower --learning_rate."
+            )
+        replier = Replier(
+            model, self.tokenizer, longest or MAX_NEW_TOKENS, default_max_length(self.tokenizer)
+        )
+        exchanges = choose_exchanges(self.dialogues, max(self.samples, _FEWEST_TO_DRAW_FROM))
+        asked = _prompts(replier, exchanges[: self.samples])
+        replies = _replies(replier, [prompt for _, prompt in asked])
+        texts = [reply.text for reply in replies]
 
-    samples: int
-    candidates: int
-    hits_at_1: float | None
-    stopped: float | None
-    repeated: float | None
-    copied: float | None
-    examples: list[ReplyPair]
-
-
-def perplexity_of(model: Any, rows: Dataset) -> float:
-    """Return it per supervised token of encoded dialogues."""
-    nats, tokens = 0.0, 0
-    for row in _with_bar(rows, "Perplexity"):
-        supervised = [position for position, label in enumerate(row["labels"]) if label != IGNORED]
-        nats -= float(token_log_probs(model, row["input_ids"], supervised).sum())
-        tokens += len(supervised)
-    return as_perplexity(nats, tokens)
-
-
-def score_replies(
-    model: Any,
-    tokenizer: Any,
-    dialogues: Dataset,
-    training: Dataset | None,
-    *,
-    samples: int,
-    ranks: bool = True,
-) -> ReplyScores:
-    """Answer up to `samples` real messages as a chat would. The same input gives the same scores."""
-    longest = model.generation_config.max_new_tokens or MAX_NEW_TOKENS
-    replier = Replier(model, tokenizer, longest, default_max_length(tokenizer))
-    exchanges = choose_exchanges(dialogues, max(samples, _FEWEST_TO_DRAW_FROM))
-    asked = _prompts(replier, exchanges[:samples])
-    replies = _replies(replier, [prompt for _, prompt in asked])
-    texts = [reply.text for reply in replies]
-
-    candidates = min(CANDIDATES, len({exchange.reply for exchange in exchanges}))
-    hits = []
-    if ranks and asked and candidates > 1:
-        ranker, draws = Ranker(model, tokenizer, replier), random.Random(0)
-        for exchange, prompt in _with_bar(asked, "Ranking"):
-            others = _distractors(exchange, exchanges, draws)[: candidates - 1]
-            hits.append(_is_first_best(ranker.rate(ReadPrompt(model, prompt.ids), [exchange.reply, *others])))
-    said = (message["content"] for row in training or () for message in row["messages"])
-    return ReplyScores(
-        samples=len(asked),
-        candidates=candidates,
-        hits_at_1=_share(hits),
-        stopped=_share([reply.stopped for reply in replies]),
-        repeated=_share(list(map(repeats_itself, texts))),
-        copied=_share(which_are_copied(texts, said)) if training else None,
-        examples=[
+        candidates = min(CANDIDATES, len({exchange.reply for exchange in exchanges}))
+        hits: list[float] = []
+        fits: list[float] = []
+        if self.ranks and asked and candidates > 1:
+            ranker, draws = Ranker(model, self.tokenizer, replier), random.Random(0)
+            for exchange, prompt in with_progress(asked, "Ranking replies"):
+                others = _distractors(exchange, exchanges, draws)[: candidates - 1]
+                hits.append(
+                    _is_first_best(ranker.rate(ReadPrompt(model, prompt.ids), [exchange.reply, *others]))
+                )
+            fits = _fits(ranker, replier, choose_exchanges(self.dialogues, max(self.samples, _FEWEST_TO_FIT)))
+        said = (message["content"] for row in self.training or () for message in row["messages"])
+        each = {
+            "perplexity": nats,
+            "follows_message": fits,
+            "hits_at_1": hits,
+            "stopped": [float(reply.stopped) for reply in replies],
+            "repeated": [float(repeats_itself(text)) for text in texts],
+            "copied": list(map(float, which_are_copied(texts, said))) if self.training else [],
+        }
+        examples = [
             ReplyPair(*map(redact, (exchange.context[-1]["content"], exchange.reply, text)))
             for (exchange, _), text in zip(asked[:_EXAMPLES], texts, strict=False)
-        ],
-    )
+        ]
+        return ModelScores(as_perplexity(sum(nats), tokens), each, candidates, examples)
+
+
+def _nats_of_replies(model: Any, rows: Dataset) -> tuple[list[float], int]:
+    """Return what each run of supervised tokens costs, and the number of those tokens."""
+    nats, tokens = [], 0
+    for row in with_progress(rows, "Perplexity"):
+        supervised = [position for position, label in enumerate(row["labels"]) if label != IGNORED]
+        log_probs = token_log_probs(model, row["input_ids"], supervised)
+        starts = (np.flatnonzero(np.diff(supervised) > 1) + 1).tolist()
+        nats += [-float(reply.sum()) for reply in log_probs.tensor_split(starts)]
+        tokens += len(supervised)
+    return nats, tokens
+
+
+def _fits(ranker: Ranker, replier: Replier, exchanges: list[Exchange]) -> list[float]:
+    """Return for each reply the share of a few other messages after which it is less likely than after its own.
+
+    Each reply is compared only with itself, so learning the manner of the chats gains nothing here.
+    """
+    fits = []
+    for first in with_progress(range(0, len(exchanges) - 1, _GROUP), "Swapping messages"):
+        group = exchanges[first : first + _GROUP]
+        prompts = [replier.prompt(exchange.context[-1:]) for exchange in group]
+        table = np.array(ranker.log_likelihoods(prompts, [exchange.reply for exchange in group]))
+        wins_less_losses = np.sign(table.diagonal() - table).sum(axis=0)
+        fits += (0.5 + wins_less_losses / (2 * len(group) - 2)).tolist()
+    return fits
 
 
 def choose_exchanges(dialogues: Dataset, count: int) -> list[Exchange]:
@@ -149,7 +163,7 @@ def _prompts(replier: Replier, exchanges: list[Exchange]) -> list[tuple[Exchange
 def _replies(replier: Replier, prompts: list[Prompt]) -> list[Reply]:
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
     replies: dict[int, Reply] = {}
-    for first in _with_bar(range(0, len(order), _BATCH), "Replying"):
+    for first in with_progress(range(0, len(order), _BATCH), "Replying"):
         batch = order[first : first + _BATCH]
         said = replier.reply([prompts[index] for index in batch], seed=first)
         replies.update(zip(batch, said, strict=True))
@@ -173,11 +187,3 @@ def _is_first_best(ratings: list[Rating]) -> bool:
     table = np.array(ratings)
     true, *false = (table / np.maximum(table.std(axis=0), 1e-3)).sum(axis=1)
     return bool(true > max(false))
-
-
-def _share(flags: list[bool]) -> float | None:
-    return sum(flags) / len(flags) if flags else None
-
-
-def _with_bar(items: Iterable[T], title: str) -> Iterable[T]:
-    return tqdm(items, desc=title, leave=False, disable=None)

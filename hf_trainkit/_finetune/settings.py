@@ -16,7 +16,7 @@ from hf_trainkit._chats.options import Rules
 from hf_trainkit._errors import InputError
 from hf_trainkit._finetune.refusals import refusing_arguments
 
-LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 1e-3
+_LEARNING_RATE, _LORA_LEARNING_RATE = 1e-4, 1e-3
 _WARMUP_SHARE = 0.05
 _DEFAULT_MAX_LENGTH = 512
 _RULES = "the version of the reading rules"
@@ -134,7 +134,7 @@ def training_arguments(settings: Settings) -> TrainingArguments:
     """Under a launcher, this also joins the other processes."""
     given = settings.training
     values: dict[str, Any] = {**_DEFAULTS, **given, "output_dir": str(settings.output_dir)}
-    values.setdefault("learning_rate", LORA_LEARNING_RATE if settings.lora else LEARNING_RATE)
+    values.setdefault("learning_rate", _LORA_LEARNING_RATE if settings.lora else _LEARNING_RATE)
     values.setdefault("per_device_eval_batch_size", values["per_device_train_batch_size"])
     # Without use_cpu, each of a launcher's CPU processes would think that it is alone.
     values.setdefault("use_cpu", not torch.accelerator.is_available())

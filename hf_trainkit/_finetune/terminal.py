@@ -3,12 +3,31 @@
 import logging
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 _STYLE = re.compile(r"\x1b\[[0-9;]*m")
+_SECONDS_BETWEEN_LINES = 10
+
+T = TypeVar("T")
+
+
+def with_progress(items: Collection[T], title: str) -> Iterator[T]:
+    """Show a bar in a terminal, and elsewhere a line at the start and then now and again."""
+    if sys.stderr.isatty():
+        yield from tqdm(items, desc=f"  {title}", leave=False)
+        return
+    due = 0.0
+    for done, item in enumerate(items):
+        if time.monotonic() >= due:
+            print(f"  {title}: {done:,} of {len(items):,}", file=sys.stderr, flush=True)
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+        yield item
 
 
 @contextmanager

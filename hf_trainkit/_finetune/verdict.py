@@ -3,52 +3,107 @@
 from collections import Counter
 
 from hf_trainkit._chats.redact import describe
+from hf_trainkit._finetune.comparison import FEWEST_REPLIES, Comparison, direction, is_better, is_worse
 from hf_trainkit._finetune.leaks import Leaks
-from hf_trainkit._finetune.outcome import SavedBot, is_better, is_worse
-from hf_trainkit._finetune.score import ReplyScores
 from hf_trainkit._text import counted
 
+_TITLES = {
+    "follows_message": "True reply fits its own message better than another",
+    "hits_at_1": "Picks the true reply out of {candidates} (hits_at_1)",
+    "stopped": "Replies that stop",
+    "repeated": "Replies that repeat themselves",
+    "copied": "Replies copied from the training chats",
+}
+_EVEN_ODDS = 0.5
+_MORE = "More chats or a larger --model would help most."
+_CHECK_PAIRS = "Check with `hf-trainkit prepare` that each reply answers the message before it."
 
-def verdict(bot: SavedBot) -> str:
-    before, after = bot.perplexity_before, bot.perplexity_after
-    if is_worse(before, after):
-        return (
+
+def verdict(scores: Comparison) -> str:
+    if scores.got_worse:
+        opening = (
             "This bot is worse than the model that it started from. "
             "Train it again with a lower --learning_rate or fewer epochs, or on more chats."
         )
-    if not is_better(before, after):
-        opening = "Training changed next to nothing. Train for longer, or with a higher --learning_rate."
-    elif bot.scored_on == "validation":
-        opening = "The bot predicts unseen replies better than the model that it started from."
-    else:
-        opening = "The bot has learned from its chats, but none was held out to show how it does on others."
-    return " ".join([opening, *(faults(bot.scores) if bot.scores else ())])
+        return f"{opening} {_about_answering(scores)}" if scores.change("follows_message") == -1 else opening
+    return " ".join(filter(None, [_about_manner(scores), _about_answering(scores), *_faults(scores)]))
 
 
-def faults(scores: ReplyScores) -> list[str]:
+def _about_manner(scores: Comparison) -> str:
+    before, after = scores.perplexity_before, scores.perplexity_after
+    if before is None:
+        return "The model that it started from was not scored, so what training changed is not known."
+    if not is_better(before, after) and not is_worse(before, after):
+        return "Training changed next to nothing. Train for longer, or with a higher --learning_rate."
+    if not scores.held_out and after < before:
+        return "The bot has learned from its chats, but none was held out to show how it does on others."
+    match scores.change("perplexity"):
+        case 0:
+            return "The change in perplexity is within noise, so there is no telling whether it has learned."
+        case None:
+            return "The perplexity fell, but there are too few scored replies to tell that from noise."
+    return (
+        "The bot predicts unseen replies better than the model that it started from, so it has learned the "
+        "manner of these chats."
+    )
+
+
+def _about_answering(scores: Comparison) -> str:
+    """Perplexity falls on any replies, even on ones that are paired with messages at random."""
+    if not scores.held_out or not scores.after:
+        return ""
+    fits = scores.after.each["follows_message"]
+    if len(fits) < FEWEST_REPLIES:
+        return "It takes more held-out chats to tell whether it answers the message."
+    change = scores.change("follows_message")
+    if change == -1:
+        return f"It follows the message less than it did before training. {_CHECK_PAIRS}"
+    if direction([fit - _EVEN_ODDS for fit in fits]) != 1:
+        return (
+            "There is no sign that it answers the message: to this bot, a true reply fits another message "
+            f"about as well as its own. {_CHECK_PAIRS} If they do, it needs more chats or a larger --model."
+        )
+    if change == 1:
+        return "It has also learned to answer the message. More chats would teach it more."
+    if change == 0:
+        return f"It follows the message as it did before training: any gain there is within noise. {_MORE}"
+    return "It follows the message better than chance."
+
+
+def _faults(scores: Comparison) -> list[str]:
+    stopped, repeated, copied = (
+        scores.after and scores.after.mean(name) for name in ("stopped", "repeated", "copied")
+    )
     found = []
-    if scores.stopped is not None and scores.stopped < 0.8:
+    if stopped is not None and stopped < 0.8:
         found.append("Many of its replies do not stop, which more training usually mends.")
-    if scores.repeated is not None and scores.repeated > 0.25:
+    if repeated is not None and repeated > 0.25:
         found.append("It often repeats itself, which a higher temperature or a larger model lessens.")
-    if scores.copied is not None and scores.copied > 0.25:
+    if copied is not None and copied > 0.25:
         found.append("It often recites its training chats, which fewer epochs or more chats lessen.")
     return found
 
 
-def measures(scores: ReplyScores) -> list[tuple[str, str]]:
-    """Return the name and the value of each score that was measured."""
-    rows = []
-    if scores.hits_at_1 is not None:
-        name = f"Picks the true reply out of {scores.candidates} (hits_at_1)"
-        rows.append((name, f"{scores.hits_at_1:.2f}, where chance is {1 / scores.candidates:.2f}"))
-    for name, share in (
-        ("Replies that stop", scores.stopped),
-        ("Replies that repeat themselves", scores.repeated),
-        ("Replies copied from the training chats", scores.copied),
-    ):
-        if share is not None:
-            rows.append((name, f"{share:.0%} ({round(share * scores.samples):,} of {scores.samples:,})"))
+def measures(scores: Comparison, perplexity_title: str = "Perplexity") -> list[tuple[str, ...]]:
+    """Return a row for each score that was measured: its name, its values and a remark."""
+
+    def row(
+        name: str, title: str, before: float | None, after: float, style: str, *notes: str
+    ) -> tuple[str, ...]:
+        remarks = ", ".join(["within noise"] * scores.is_within_noise(name) + list(notes))
+        if before is None:
+            return title, "", f"{after:{style}}", remarks
+        return title, f"{before:{style}} before", f"{after:{style}} after", remarks
+
+    rows = [row("perplexity", perplexity_title, scores.perplexity_before, scores.perplexity_after, ",.1f")]
+    for name, title in _TITLES.items():
+        if scores.after and (after := scores.after.mean(name)) is not None:
+            candidates = scores.after.candidates
+            notes = [f"on {counted(len(scores.after.each[name]), 'reply', 'replies')}"]
+            if name in ("follows_message", "hits_at_1"):
+                notes.append(f"chance is {1 / candidates if name == 'hits_at_1' else _EVEN_ODDS:.0%}")
+            before = scores.before.mean(name) if scores.before else None
+            rows.append(row(name, title.format(candidates=candidates), before, after, ".0%", *notes))
     return rows
 
 

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF001
 """An app's own words in a table or a transcript, which do not say what app they came from."""
 
 import re
