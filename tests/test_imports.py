@@ -71,6 +71,7 @@ def test_every_folder_has_a_place_in_the_order():
     [
         (["-c", "import hf_trainkit"], HEAVY),
         (["-m", "hf_trainkit", "--help"], HEAVY),
+        (["-c", "from hf_trainkit._cli import chat, demo, finetune, prepare, score"], HEAVY),
         (
             ["-c", "from hf_trainkit import diagnose, plot_curves, read_chats, write_report"],
             {"torch", "transformers"},

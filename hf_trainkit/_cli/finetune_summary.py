@@ -51,9 +51,8 @@ def _next_steps(bot: SavedBot, folder: Path, names: bool) -> Iterator[tuple[str,
         yield "Find out why:", f"hf-trainkit doctor {quoted}"
     else:
         yield "Talk to it:", f"hf-trainkit chat {quoted}{' --as NAME' if names else ''}"
-    yield "See the curves:", f"tensorboard --logdir {shlex.quote(bot.log_dir)}"
     if bot.picture:
-        yield "", f"or open {bot.picture}"
+        yield "See the curves:", str(bot.picture)
     if bot.spare:
         size = in_bytes(sum(bot.spare.values()))
         yield "You may delete:", f"{', '.join(bot.spare)} in {folder} ({size}). The bot does not need them."

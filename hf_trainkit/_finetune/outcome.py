@@ -16,7 +16,6 @@ class SavedBot:
     best_step: int | None  # None if the bot has the last step's weights, whatever they scored.
     scores: Comparison  # Beyond the perplexities, only on the main rank, and only if scoring worked.
     replies: str
-    log_dir: str
     picture: Path | None
     spare: dict[str, int]  # The size of each folder that the bot does not need.
     leaks: "Leaks | None" = None

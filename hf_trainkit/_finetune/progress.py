@@ -1,6 +1,5 @@
 """What a run shows and notes while it trains."""
 
-import logging
 import math
 import sys
 import time
@@ -24,30 +23,30 @@ from hf_trainkit._dialogue.generation import Reply
 from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
 from hf_trainkit._finetune.checkpoint_files import choose_best_among
 from hf_trainkit._finetune.manifest import OWNER
+from hf_trainkit._finetune.terminal import hiding
 from hf_trainkit._text import counted
 from hf_trainkit._trainer.ranks import is_main_process
 from hf_trainkit._trainer.stored import stored_state
 
 _TIMED_STEPS = 3
+_NEW_TOKENS = "The tokenizer has new PAD/BOS/EOS tokens"
 
 
 @contextmanager
-def without_false_load_warnings(model: Any) -> Iterator[None]:
-    """A tied head is saved as the embeddings, yet Trainer calls it missing from every checkpoint."""
+def without_needless_messages(model: Any) -> Iterator[None]:
+    """Hide what is false, what the user can do nothing about, and what the command says itself."""
+    # A tied head is saved as the embeddings, yet Trainer calls it missing from every checkpoint.
     tied = getattr(model.config, "tie_word_embeddings", False)
-
-    def is_news(record: logging.LogRecord) -> bool:
-        text = str(record.msg)
-        if text.startswith("Could not locate the best model"):
-            return is_main_process()  # The other ranks get the best weights from the main one.
-        return not (tied and "missing keys in the checkpoint model loaded: ['lm_head.weight']" in text)
-
-    logger = logging.getLogger("transformers.trainer")
-    logger.addFilter(is_news)
-    try:
+    false = ["missing keys in the checkpoint model loaded: ['lm_head.weight']"] if tied else []
+    # The other ranks get the best weights from the main one.
+    false += [] if is_main_process() else ["Could not locate the best model"]
+    with (
+        hiding("transformers.trainer", _NEW_TOKENS, *false),
+        hiding("transformers.modeling_utils", "`loss_type=None` was set"),
+        hiding("transformers.trainer_utils", _NEW_TOKENS),
+        hiding("hf_trainkit._curves.tensorboard", "See the curves with"),
+    ):
         yield
-    finally:
-        logger.removeFilter(is_news)
 
 
 class ProgressBar(ProgressCallback):
@@ -131,16 +130,10 @@ class MaskedSampleReplies(SampleRepliesCallback):
         return [reply._replace(text=redact(reply.text)) for reply in super()._generate(trainer, **options)]
 
     def _show(self, replies: list[Reply], trainer: Trainer) -> None:
-        def is_news(record: logging.LogRecord) -> bool:
-            """The closing summary has the replies of the finished bot."""
-            return record.levelno > logging.INFO or trainer.state.global_step < trainer.state.max_steps
-
-        console = logging.getLogger(SampleRepliesCallback.__module__)
-        console.addFilter(is_news)
-        try:
+        # The closing summary has the replies of the finished bot.
+        is_last = trainer.state.global_step >= trainer.state.max_steps
+        with hiding(SampleRepliesCallback.__module__, *["Sample replies at step"] * is_last):
             super()._show(replies, trainer)
-        finally:
-            console.removeFilter(is_news)
 
 
 class RunNotes(TrainerCallback):

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -38,7 +39,7 @@ from hf_trainkit._finetune.progress import (
     ProgressLines,
     RunNotes,
     TimeEstimate,
-    without_false_load_warnings,
+    without_needless_messages,
 )
 from hf_trainkit._finetune.refusals import write_error, writing
 from hf_trainkit._finetune.review import BotReview
@@ -130,6 +131,8 @@ class _Finetuning:
         whole = self._notes.whole_checkpoints = self._keeper.begin(self._identity, self._steps, names)
         has_new_rows = bool(dialogue_token_ids(self.review.tokenizer))
         on_main(lambda: report_disk(self._model, self._args, self._settings, self._steps, has_new_rows))
+        log_dir = shlex.quote(chosen_logging_dir(self._args) or str(self._folder.path / "runs"))
+        on_main(lambda: print(f"{'Curves':<11}tensorboard --logdir {log_dir}", flush=True))
         checkpoint = None
         if whole:
             trainer.resumed_step = max(whole)
@@ -139,7 +142,7 @@ class _Finetuning:
         with (
             self._interrupt.listening(),
             transformers_bars(shown=False),
-            without_false_load_warnings(self._model),
+            without_needless_messages(self._model),
         ):
             with adapters_under_fsdp(trainer) if self._settings.lora else nullcontext():
                 trainer.train(resume_from_checkpoint=checkpoint)
@@ -241,7 +244,6 @@ class _Finetuning:
             best_step=state.best_global_step if is_best else None,
             scores=Comparison(notes["perplexity_before"], after, held_out=bool(trainer.eval_dataset)),
             replies=replies,
-            log_dir=chosen_logging_dir(self._args) or str(folder.path / "runs"),
             picture=self._write_on_main(self._save_history),
             spare=on_main(self._spare_folders),
         )

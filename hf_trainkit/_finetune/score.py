@@ -108,7 +108,7 @@ def _nats_of_replies(model: Any, rows: Dataset) -> tuple[list[float], int]:
 
 
 def _fits(ranker: Ranker, replier: Replier, exchanges: list[Exchange]) -> list[float]:
-    """Return for each reply the share of a few other messages after which it is less likely than after its own.
+    """Return how often each reply is likelier after its own message than after one of a few others.
 
     Each reply is compared only with itself, so learning the manner of the chats gains nothing here.
     """
@@ -163,7 +163,7 @@ def _prompts(replier: Replier, exchanges: list[Exchange]) -> list[tuple[Exchange
 def _replies(replier: Replier, prompts: list[Prompt]) -> list[Reply]:
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
     replies: dict[int, Reply] = {}
-    for first in with_progress(range(0, len(order), _BATCH), "Replying"):
+    for first in with_progress(range(0, len(order), _BATCH), "Replying, in batches"):
         batch = order[first : first + _BATCH]
         said = replier.reply([prompts[index] for index in batch], seed=first)
         replies.update(zip(batch, said, strict=True))

@@ -31,6 +31,21 @@ def with_progress(items: Collection[T], title: str) -> Iterator[T]:
 
 
 @contextmanager
+def hiding(logger_name: str, *phrases: str) -> Iterator[None]:
+    """Leave out the messages of this logger that hold one of the phrases."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not any(phrase in record.getMessage() for phrase in phrases)
+
+    logger = logging.getLogger(logger_name)
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
+
+
+@contextmanager
 def transformers_bars(*, shown: bool) -> Iterator[None]:
     """Its bars for loading and saving would break into the training bar at every checkpoint."""
     hide = is_progress_bar_enabled() and not shown

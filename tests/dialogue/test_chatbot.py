@@ -35,6 +35,34 @@ def test_streamed_pieces_add_up_to_the_reply_with_no_half_character():
     assert len(pieces) > 3
 
 
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 0}, {"candidates": 2}])
+def test_earlier_reply_is_neither_given_nor_shown_again_until_a_reset(options):
+    bot, _ = bot_that_says(" I do not know<EOL>", **options)
+    replies = []
+    for message in ("One", "Two", "Three"):
+        pieces = []
+        replies.append(bot.reply(message, on_text=pieces.append))
+        assert "".join(pieces) == replies[-1]
+    assert replies[0] == "I do not know"
+    assert len({reply.casefold() for reply in replies}) == 3
+    bot.reset()
+    assert bot.reply("One") == replies[0]
+
+
+def test_reply_that_has_left_the_history_is_not_repeated_either():
+    bot, script = bot_that_says(" I do not know<EOL>", temperature=0)
+    first, script.ids, ids = bot.reply("One"), script.ids[:1] + script.ids[-1:], script.ids
+    bot.reply("word " * 80)
+    assert first not in str(bot.history)
+    script.ids = ids
+    assert bot.reply("Two") != first
+
+
+def test_repeats_can_be_allowed():
+    bot, _ = bot_that_says(" I do not know<EOL>", allow_repeats=True)
+    assert bot.reply("One") == bot.reply("Two") == "I do not know"
+
+
 def test_model_sees_the_whole_conversation_until_a_reset():
     bot, script = bot_that_says(" Yes<EOL>", system="Be kind")
     bot.reply("One")

@@ -3,9 +3,12 @@
 import io
 import json
 import logging
+import os
 import random
 import re
 import shutil
+import subprocess
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 
@@ -84,9 +87,10 @@ def trained(tmp_path_factory):
 def test_finetune_ends_with_scores_a_verdict_and_what_may_go(trained):
     for part in (
         "Picks the true reply out of",
-        "Replies that stop 100% (20 of 20)",
+        "before 100% after",
         "person>",
         "Verdict: The bot predicts unseen replies better",
+        "It has also learned to answer the message",
         "Talk to it",
         "You may delete: checkpoint-250, runs, _sample_replies",
     ):
@@ -94,6 +98,60 @@ def test_finetune_ends_with_scores_a_verdict_and_what_may_go(trained):
     assert re.search(r"Time about \d+ seconds? for the remaining 246 steps", trained.words)
     assert not set(trained.out + trained.err) & set("\x1b\r")
     assert "Step 250 of 250: loss" in trained.out
+
+
+def test_finetune_gives_every_score_before_and_after_with_progress_and_no_noise(trained):
+    rows = [
+        line for line in trained.out.splitlines() if re.match("  (Perplexity on|True|Picks|Replies)", line)
+    ]
+    assert len(rows) == 6
+    assert all(re.search(r"[\d%] before +[\d.,]+%? after", row) for row in rows)
+    assert trained.err.startswith("Loading")
+    assert trained.err.count("Ranking replies: 0 of 20") == 2
+    assert (trained.out + trained.err).count("tensorboard --logdir") == 1
+
+
+def test_a_bot_of_replies_drawn_at_random_is_not_said_to_answer(trained, tmp_path, caplog):
+    dialogues = spelling(240, 0)
+    replies = random.Random(0).sample([one["messages"].pop() for one in dialogues], len(dialogues))
+    for dialogue, reply in zip(dialogues, replies, strict=True):
+        dialogue["messages"].append(reply)
+    data = write_dialogues(tmp_path / "shuffled.jsonl", dialogues)
+    flags = ["--learning_rate=0.01", "--per_device_train_batch_size=16", "--max_steps=40", "--eval_steps=40"]
+    result = call("finetune", data, "--model", trained.base, "--output_dir", tmp_path / "bot", *flags)
+    assert "learned the manner of these chats. There is no sign that it answers" in result.words
+    assert "Sample replies at step 0" in caplog.text
+    assert "Sample replies at step 40" not in caplog.text
+
+
+def test_score_goes_on_without_a_base_that_is_gone_or_was_replaced(trained, tmp_path, caplog):
+    bot = shutil.copytree(trained.bot, tmp_path / "bot")
+    state = (bot / "trainer_state.json").read_text()
+    for base, reason in ((tmp_path / "gone", "Cannot load"), (bot.resolve(), "has taken its place")):
+        (bot / "trainer_state.json").write_text(state.replace(str(trained.base.resolve()), str(base)))
+        scores = score(bot, trained.unseen, "--samples=1")
+        assert (scores["before"], scores["within_noise"]) == (None, None)
+        assert "what training changed is not known" in scores["verdict"]
+        assert reason in caplog.text
+
+
+def test_score_prints_only_json_where_wandb_is_offline(trained):
+    command = [
+        sys.executable,
+        "-m",
+        "hf_trainkit",
+        "score",
+        trained.bot,
+        trained.unseen,
+        "--samples=1",
+        "--json",
+    ]
+    result = subprocess.run(
+        command, env=os.environ | {"WANDB_MODE": "offline"}, capture_output=True, text=True
+    )
+    assert json.loads(result.stdout)["dialogues"] == 24
+    assert result.stderr.startswith("Loading")
+    assert "WANDB" not in result.stderr
 
 
 def test_a_learned_phone_number_is_counted_and_never_shown(trained):
@@ -137,6 +195,10 @@ def test_score_tells_a_trained_bot_from_its_base(trained):
     assert (after["candidates"], after["samples"], after["repeated"], after["copied"]) == (20, 24, 0, None)
     assert all(one["person"] == f"{one['message'][-1].upper()} is it" for one in after["examples"])
     assert len(after["examples"]) == 5
+    assert before["before"] is None
+    assert after["before"]["follows_message"] < 0.7 < 0.95 < after["follows_message"]
+    assert after["before"]["perplexity"] > 100
+    assert {"perplexity", "follows_message", "hits_at_1"}.isdisjoint(after["within_noise"])
     assert score(trained.bot, trained.unseen) == after
 
 
@@ -144,6 +206,8 @@ def test_given_the_runs_own_chats_score_takes_the_held_out_part(trained):
     scores = score(trained.bot, trained.data, "--samples=10")
     assert (scores["dialogues"], scores["held_out"], scores["samples"]) == (25, True, 10)
     assert scores["perplexity"] == pytest.approx(notes_of(trained.bot)["perplexity_after"], rel=1e-4)
+    before = notes_of(trained.bot)["perplexity_before"]
+    assert scores["before"]["perplexity"] == pytest.approx(before, rel=1e-4)
     assert scores["copied"] > 0.8
     assert scores["private"] == {"found": 2, "tested": 2, "completed": {"phone": 1}}
 
@@ -198,7 +262,7 @@ def test_a_failure_in_scoring_costs_only_the_scores(
     def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr(review, "score_replies", fail)
+    monkeypatch.setattr(review.Exam, "scores_of", fail)
     result = call(*command(tmp_path))
     assert result.code == 0
     assert "Talk to it" in result.out

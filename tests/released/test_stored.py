@@ -112,6 +112,24 @@ def test_a_redacted_finetune_run_resumes_to_the_bot_that_the_release_would_have_
 
 
 @pytest.mark.slow
+@every_release
+def test_a_run_keeps_the_dialogues_that_its_release_made_of_the_chats(capsys):
+    """overnight.jsonl is what the release's `prepare` wrote. The stored run gets its digest."""
+    chats, state = (
+        str(Path(__file__).with_name("overnight.csv")),
+        Path("stopped/checkpoint-2/trainer_state.json"),
+    )
+    as_released = digest_of(list(map(json.loads, Path("overnight.jsonl").read_bytes().splitlines())))
+    assert as_released != digest_of(kit.read_chats(chats, assistant="Sam"))
+    stored = notes_of(state.parent)["settings"]["data"]
+    state.write_text(state.read_text().replace(stored, as_released))
+    assert main(["finetune", chats, "--assistant=Sam", *FINETUNE[3:], "--output_dir=stopped"]) == 0
+    assert "Resuming from" in capsys.readouterr().out
+    assert main(["score", "stopped", chats, "--assistant=Sam", "--samples=1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["dialogues"] == 1
+
+
+@pytest.mark.slow
 @first_release
 def test_a_redacted_run_is_refused_for_other_dialogues_and_starts_anew_with_todays_masks(capsys):
     command, data = [*FINETUNE, "--output_dir=stopped"], Path("private.jsonl")
