@@ -72,7 +72,7 @@ def _about_answering(scores: Comparison) -> str:
 
 def _faults(scores: Comparison) -> list[str]:
     stopped, repeated, copied = (
-        scores.after and scores.after.mean(name) for name in ("stopped", "repeated", "copied")
+        scores.after.mean(name) if scores.after else None for name in ("stopped", "repeated", "copied")
     )
     found = []
     if stopped is not None and stopped < 0.8:
