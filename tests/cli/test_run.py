@@ -1,3 +1,4 @@
+import runpy
 import signal
 from collections import Counter
 
@@ -8,6 +9,7 @@ from transformers import TrainerCallback
 import hf_trainkit as kit
 from hf_trainkit._cli.main import main
 from hf_trainkit._recommended import choices, registry
+from tests.support import bots
 from tests.support.pages import Page
 from tests.support.processes import run_on_two_ranks, run_python, started
 from tests.support.trainers import classifier_trainer, same_weights
@@ -106,6 +108,21 @@ def test_report_to_trainkit_gives_the_recommended_callbacks_and_the_same_weights
     assert same_weights(trainer.model, plain.model)
     assert "Finished at step 8." in Page(tmp_path / "report.html").text
     assert not (tmp_path / "plain/report.html").exists()
+
+
+@pytest.mark.slow
+def test_trls_own_script_gets_its_page(tmp_path, monkeypatch, launched):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    for part in bots.tiny_bot():
+        part.save_pretrained("base")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.jsonl").write_text('{"text": "hello there"}\n' * 8)
+    arguments = "--model_name_or_path base --dataset_name data --output_dir out --max_steps 3 --use_cpu"
+    monkeypatch.setattr("sys.argv", ["sft.py", *arguments.split(), "--bf16", "false", "--report_to", "none"])
+    launched()
+    runpy.run_module("trl.scripts.sft", run_name="__main__")
+    assert "Finished at step 3." in Page(tmp_path / "out/report.html").text
 
 
 def test_a_callback_of_the_scripts_stands_in_for_ours_whenever_it_is_added(tmp_path, launched):
