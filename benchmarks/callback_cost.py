@@ -117,7 +117,7 @@ def measure(title, parts, **arguments):
             for event in EVENTS + OWN_EVENTS * (account != STOCK):
                 patches.enter_context(watch.timing(callback, event, account))
         patches.enter_context(watch.timing(Hooks, "_call", "hooks"))
-        for method in [*HOOKED, "_inner_training_loop"]:
+        for method in filter(vars(Trainer).get, [*HOOKED, "_inner_training_loop", "_run_epoch"]):
             patches.enter_context(watch.timing(Trainer, method, "training"))
         patches.enter_context(watch.timing(LossTermsCallback, "_see", "LossTermsCallback"))
         patches.enter_context(watch.timing(Monitor, "see_batch", "TrainingHealthCallback"))

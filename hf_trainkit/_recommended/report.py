@@ -24,7 +24,7 @@ from hf_trainkit._sinks.trackers import Trackers
 from hf_trainkit._trainer.aside import preserved_random_state
 from hf_trainkit._trainer.failure import note_shapes
 from hf_trainkit._trainer.run import run_folder
-from hf_trainkit._trainer.sigterm import unwatch_sigterm, watch_sigterm
+from hf_trainkit._trainer.sigterm import unwatch_sigterm, watch_sigterm, yield_sigterm
 from hf_trainkit._trainer.subscriber import call_last
 from hf_trainkit._trainer.warn_once import WarnOnce
 
@@ -44,7 +44,7 @@ class _Schedule:
     began: float = field(default_factory=perf_counter)
     written: float = field(default_factory=perf_counter)
     spent: float = 0.0
-    longest_gap: float = 0.0
+    patience: float = _LEAST_PATIENCE  # the seconds of silence that the files say to allow for
     has_checkpoint: bool = False  # that the files do not know of
 
     @property
@@ -54,16 +54,14 @@ class _Schedule:
 
     def is_due(self) -> bool:
         now = perf_counter()
-        return (self.has_checkpoint or now >= self.written + _REFRESH_SECONDS) and now >= self.affordable
-
-    def patience(self) -> float:
-        """Return the seconds after which silence means that something is wrong."""
-        self.longest_gap = max(self.longest_gap, perf_counter() - self.written)
-        return max(_LEAST_PATIENCE, 3 * self.longest_gap)
+        has_news = self.has_checkpoint or now >= self.written + _REFRESH_SECONDS
+        # A run must not seem dead because its page is costly. Each such write allows for a longer silence.
+        return (has_news and now >= self.affordable) or now >= self.written + self.patience * 2 / 3
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         began = perf_counter()
+        self.patience = max(self.patience, 3 * (began - self.written))
         yield
         self.written, self.has_checkpoint = perf_counter(), False
         self.spent += self.written - began
@@ -103,6 +101,7 @@ class ReportCallback(StatusKeeper):
         self._has_news = True
 
     def on_step_begin(self, *events: Any, **kwargs: Any) -> None:
+        yield_sigterm()
         # Only now has the last step been scored and judged.
         self._refresh()
         is_due = self._has_news and _in_notebook() and perf_counter() >= self._next_drawing
@@ -157,7 +156,7 @@ class ReportCallback(StatusKeeper):
 
     def _write_news(self, trainer: Trainer, schedule: _Schedule) -> None:
         with schedule.writing():
-            status = update_status(trainer, patience=schedule.patience())
+            status = update_status(trainer, patience=schedule.patience)
             keep_run(trainer)
             if schedule.spent:  # The first status is sent as any change of it is.
                 send_status(trainer, status)

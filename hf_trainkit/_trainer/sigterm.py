@@ -8,11 +8,13 @@ one that hangs in a collective never does. So a thread hears of the signal too, 
 import ctypes
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS, _STUCK_SECONDS = 5, 1
 _QUIT = b"\0"  # no signal has this number
 _forking = threading.local()
 _watch: "_Watch | None" = None
@@ -41,6 +43,12 @@ def unwatch_sigterm() -> None:
         listener.join()
 
 
+def yield_sigterm() -> None:
+    """Stop watching if a handler has been set since. It may put ours back, but the signal was its own."""
+    if _watch and signal.getsignal(signal.SIGTERM) is not _handle:
+        unwatch_sigterm()
+
+
 class _Watch:
     def __init__(self, last_words: Callable[[], None]) -> None:
         self._last_words, self._has_begun, self._is_done = last_words, threading.Lock(), threading.Event()
@@ -61,8 +69,20 @@ class _Watch:
 
     def _listen(self) -> None:
         while (number := os.read(_pipe()[0], 1)) != _QUIT:
-            if number[0] == signal.SIGTERM and signal.getsignal(signal.SIGTERM) is _handle:
+            if number[0] == signal.SIGTERM and _is_stuck() and signal.getsignal(signal.SIGTERM) is _handle:
                 self.end_process()
+
+
+def _is_stuck() -> bool:
+    """A main thread that moves on has run whichever handler was set."""
+
+    def position() -> object:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        return frame and (frame, frame.f_lasti)
+
+    before = position()
+    time.sleep(_STUCK_SECONDS)
+    return position() == before
 
 
 def _handle(*_: object) -> None:

@@ -16,7 +16,6 @@ from hf_trainkit._cli.main import main
 from hf_trainkit._health.diagnose import examine
 from hf_trainkit._history.run import RUN_FILE, load_run
 from hf_trainkit._recommended import report
-from tests.curves.test_trackers import alerts
 from tests.support import commands, endings
 from tests.support.curves import At, Crash, crash, wandb_runs
 from tests.support.pages import Page
@@ -104,7 +103,12 @@ def test_sigterm_ends_a_process_that_is_stuck_outside_python(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "action", [endings.terminate_under_a_later_handler, endings.terminate_forked_workers]
+    "action",
+    [
+        endings.terminate_under_a_later_handler,
+        endings.terminate_under_a_handler_for_one_time,
+        endings.terminate_forked_workers,
+    ],
 )
 def test_a_sigterm_that_would_not_have_ended_the_run_does_not(tmp_path, action):
     codes, output = endings.run(1, tmp_path, action, 2, max_steps=4)
@@ -147,6 +151,15 @@ def test_the_page_follows_a_run_without_checkpoints_as_far_as_its_budget_goes(
     assert seen == steps
 
 
+def test_a_costly_page_is_still_written_before_the_run_would_seem_dead():
+    now = time.perf_counter()
+    assert not report._Schedule(written=now - 500, spent=60).is_due()
+    schedule = report._Schedule(written=now - 700, spent=60)
+    assert schedule.is_due()
+    with schedule.writing():
+        assert schedule.patience >= 2100
+
+
 @pytest.mark.parametrize(
     ("split", "said"),
     [
@@ -184,7 +197,7 @@ def test_a_failure_reaches_wandb_as_one_alert_with_the_page(tmp_path):
     wandb.finish()
     (run,) = wandb_runs(tmp_path)
     assert run.summary["trainkit/status"] == "failed"
-    (text,) = [text for title, _, text in alerts(run) if title == "Training failed"]
+    (text,) = [each.alert.text for each in run.records if each.alert.title == "Training failed"]
     assert text.startswith("Failed with Crash at step 5 of 8.")
     (page,) = tmp_path.glob("wandb/offline-run-*/files/report.html")
     assert page.read_text() == (tmp_path / "report.html").read_text()

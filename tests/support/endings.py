@@ -47,6 +47,11 @@ def terminate_under_a_later_handler():
     terminate()
 
 
+def terminate_under_a_handler_for_one_time():
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, before))
+    terminate()
+
+
 def terminate_forked_workers():
     for _ in range(5):
         worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
@@ -72,7 +77,8 @@ def wait_for_good():
 def train(folder, action=None, step=0, rank=0, resume=False, **arguments):
     acts = action and int(os.environ.get("RANK", 0)) == rank
     callbacks = [*kit.recommended_callbacks(), At(step, action) if acts else TrainerCallback()]
-    saving = {"save_strategy": "steps", "save_steps": 4, "max_steps": STEPS}
+    # transformers 4 cannot load an optimizer's state on two CPUs.
+    saving = {"save_strategy": "steps", "save_steps": 4, "save_only_model": True, "max_steps": STEPS}
     trainer = classifier_trainer(folder, callbacks, **saving | arguments)
     assert trainer.args.world_size == int(os.environ.get("WORLD_SIZE", 1))
     trainer.model_accepts_loss_kwargs = False  # or BERT's loss is scaled on two ranks, which is a finding
