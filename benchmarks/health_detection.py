@@ -34,7 +34,7 @@ sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 import glue  # noqa: E402
 import health_fresh_runs  # noqa: E402
 
-from tests.support import health, health_mistakes  # noqa: E402
+from tests.support import health, health_general, health_mistakes  # noqa: E402
 from tests.support.trainers import training_arguments  # noqa: E402
 
 # The task, the code that the run must get, and its flags.
@@ -94,6 +94,9 @@ def all_runs(options):
         return
     healthy = health.HEALTHY | health_mistakes.SET_UP_TWINS | health_mistakes.IN_TRAINING_TWINS
     faults = health.FAULTS | health_mistakes.SET_UP | health_mistakes.IN_TRAINING
+    healthy |= health_general.GENERAL_TWINS | health_general.GENERAL_IN_TRAINING_TWINS
+    for name, (code, _, scenario) in (health_general.GENERAL | health_general.GENERAL_IN_TRAINING).items():
+        faults[name] = code, scenario
     tiny = faults | {name: (None, scenario) for name, scenario in healthy.items()}
     for name, (code, scenario) in tiny.items():
         for seed in range(options.seeds):

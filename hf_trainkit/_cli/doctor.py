@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import asdict, replace
 
 from hf_trainkit._health.diagnose import examine_saved
-from hf_trainkit._health.finding import Examination, Finding
+from hf_trainkit._health.finding import Examination, Finding, has_faults, verdict
 from hf_trainkit._history.run import Run
 from hf_trainkit._history.status import Stage, Status
 from hf_trainkit._text import counted, printable
@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="hf-trainkit doctor",
         description="Say what is wrong with a run, from its history and the health callback's record.",
         epilog="The exit code is 0 without findings, 1 with findings or for a run that died, "
-        "and 2 for bad input.",
+        "and 2 for bad input. Notes do not count.",
     )
     parser.add_argument(
         "run", nargs="+", metavar="RUN", help="output folders, checkpoints or trainer_state.json files"
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     is_one = len(options.run) == 1
     if options.json:
         listed = [
-            asdict(finding) | ({} if is_one else {"run": name})
+            asdict(finding) | ({"note": True} if finding.is_note else {}) | ({} if is_one else {"run": name})
             for name, _, result in results
             for finding in result.findings
         ]
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
         parts = (("" if is_one else f"== {each[0]}\n") + _report(*each) for each in results)
         print(printable("\n\n".join(parts)))
     has_died = any(run and run.status.has_died for _, run, _ in results)
-    return HAS_FINDINGS if has_died or any(result.findings for *_, result in results) else 0
+    return HAS_FINDINGS if has_died or any(has_faults(result.findings) for *_, result in results) else 0
 
 
 def _as_finding(status: Status) -> Finding:
@@ -62,9 +62,9 @@ def _as_finding(status: Status) -> Finding:
 
 
 def _report(name: str, run: Run | None, result: Examination) -> str:
-    verdict = counted(len(result.findings), "finding") if result.findings else "No findings"
+    count = verdict(result.findings).capitalize()
     lines = [f"{finding}\n" for finding in result.findings]
-    lines += [f"{verdict} in {name}. {_scope(run, bool(result.findings))}", result.coverage()]
+    lines += [f"{count} in {name}. {_scope(run, has_faults(result.findings))}", result.coverage()]
     wrap = textwrap.TextWrapper(100, "  ", "    ", break_on_hyphens=False).fill
     if run and run.status.stage is not Stage.UNKNOWN:
         lines = [str(run.status), *map(wrap, run.status.details()), "", *lines]

@@ -52,11 +52,15 @@ def why_no_batches(trainer: Trainer) -> str | None:
     return None
 
 
-def side_batches(trainer: Trainer, most_rows: int, *, in_order: bool = False) -> Iterator[Mapping[str, Any]]:
-    """Yield batches of rows that are drawn at random, or else come evenly spread and in their order."""
+def kept_columns(trainer: Trainer) -> list[str] | None:
     # Trainer remembers the columns for good, and the user may yet change label_names.
     with swapped(trainer, _signature_columns=trainer._signature_columns):
-        columns = used_columns(trainer)
+        return used_columns(trainer)
+
+
+def side_batches(trainer: Trainer, most_rows: int, *, in_order: bool = False) -> Iterator[Mapping[str, Any]]:
+    """Yield batches of rows that are drawn at random, or else come evenly spread and in their order."""
+    columns = kept_columns(trainer)
     rows, deadline = _rows(trainer.train_dataset, most_rows, in_order), time.monotonic() + _SECONDS
     while time.monotonic() < deadline and (block := list(islice(rows, trainer.args.train_batch_size))):
         if columns is not None and isinstance(block[0], dict):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,6 +146,12 @@ class TrainingHealthCallback(Looker):
         if watch := self._watch:
             watch.run.step, watch.in_step, watch.log_is_due = state.global_step + 1, True, False
             watch.beat(stall.STEP if watch.run.age > 1 else stall.FIRST_BATCH)
+
+    def _around_loss(self, trainer: Trainer, *_: object) -> AbstractContextManager[None]:
+        watch = self._current(trainer.state)
+        return (
+            watch.monitor.around_loss() if watch and watch.in_step and watch.run.age <= 4 else nullcontext()
+        )
 
     def _loss_watcher(self, trainer: Trainer) -> Callable[[Batch], None] | None:
         watch = self._current(trainer.state)

@@ -4,14 +4,24 @@ from collections.abc import Collection
 from pkgutil import iter_modules
 
 from hf_trainkit._health import probes
-from hf_trainkit._health.rules import held_out, learning, rewards, scores, spike, training
+from hf_trainkit._health.rules import (
+    held_out,
+    learning,
+    non_finite,
+    rewards,
+    scores,
+    spike,
+    training,
+    worsening,
+)
 from hf_trainkit._health.rules.course import RULES
-from hf_trainkit._health.setup import model, order, settings, tokens
+from hf_trainkit._health.setup import delivery, inputs, labels, model, order, settings, tokens
 from hf_trainkit._health.setup.evidence import SETUP_CHECKS
 
 __all__ = ["CODES", "GUARD_CODES", "PROBE_MODULES", "RULES", "SETUP_CHECKS", "is_symptom"]
 
-_MODULES = (tokens, model, settings, order, training, rewards, learning, scores, held_out, spike)
+_SETUP_MODULES = (delivery, inputs, labels, model, order, settings, tokens)
+_RULE_MODULES = (held_out, learning, non_finite, rewards, scores, spike, training, worsening)
 PROBE_MODULES = {
     module.name.replace("_", "-"): f"{probes.__name__}.{module.name}"
     for module in iter_modules(probes.__path__)

@@ -64,11 +64,11 @@ class Tally:
                 self.skipped[code] = reason
                 (self.gaps.add if applies else self.gaps.discard)(code)
 
-    def give_up(self, code: str, reason: str) -> None:
+    def give_up(self, code: str, reason: str, *, applies: bool = True) -> None:
         """Skip a code that was counted as looked for."""
         if code in self.checked:
             self.checked.remove(code)
-        self.skip(code, reason)
+        self.skip(code, reason, applies=applies)
 
     def apply(self, check: HealthCheck[Evidence], evidence: Evidence, step: int) -> Finding | None:
         try:

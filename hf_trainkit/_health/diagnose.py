@@ -62,7 +62,8 @@ def _examine(run: Run | None, record: Examination | None, trainer: Any = None) -
     found = {finding.code: finding for finding in reversed(known.findings)}
 
     if run and run.history:
-        course = Course(run.meaning, run.last_step, run.max_steps, run.output_dir)
+        codes = {*found, *(finding.code for finding in new)}
+        course = Course(run.meaning, run.last_step, run.max_steps, run.output_dir, found=codes)
         # The records of release 0.1 list no checks. Its callback had probes for these three.
         watched = known.checked or (
             ("zero-learning-rate", "weights-not-updating", "label-leak") if record else ()

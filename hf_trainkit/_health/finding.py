@@ -1,6 +1,7 @@
 """What the health checks report."""
 
 import textwrap
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
@@ -8,17 +9,22 @@ from hf_trainkit._text import counted, printable
 
 NON_FINITE = "non-finite"
 IGNORED_CODE = "it is in the callback's ignore"
+# What these codes find may well be intended.
+NOTE_CODES = frozenset(
+    ("column-dropped", "format-differs", "head-mismatch", "rows-cut", "setting-ignored", "weights-not-loaded")
+)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong with a run.
+    """One thing that is wrong with a run, or that may be.
 
     Attributes:
         code: The kind of fault, such as "non-finite". Codes never change; the wording may.
         step: The training step at which it showed.
         evidence: What was measured.
         fix: What to do about it.
+        is_note: Whether it may well be intended. A note does not count against the run.
     """
 
     code: str
@@ -26,17 +32,36 @@ class Finding:
     evidence: str
     fix: str
 
+    @property
+    def is_note(self) -> bool:
+        return self.code in NOTE_CODES
+
     def __str__(self) -> str:
         body = textwrap.indent(f"{self.evidence}\nFix: {self.fix}", "  ")
-        return printable(f"{self.code} at step {self.step:,}\n{body}")
+        return printable(f"{self.code} {self._when()}\n{body}")
+
+    def _when(self) -> str:
+        return f"at step {self.step:,}" + " (a note: this may be intended)" * self.is_note
 
     def _repr_html_(self) -> str:
         code, evidence, fix = (escape(printable(text)) for text in (self.code, self.evidence, self.fix))
-        style = "border-left: 4px solid #b42318; margin: 8px 0; padding: 2px 12px; white-space: pre-wrap"
+        color = "#7a8594" if self.is_note else "#b42318"
+        style = f"border-left: 4px solid {color}; margin: 8px 0; padding: 2px 12px; white-space: pre-wrap"
         return (
             f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">'
-            f"<b>{code}</b> at step {self.step:,}\n{evidence}\n<b>Fix:</b> {fix}</div>"
+            f"<b>{code}</b> {self._when()}\n{evidence}\n<b>Fix:</b> {fix}</div>"
         )
+
+
+def has_faults(findings: Iterable[Finding]) -> bool:
+    return not all(finding.is_note for finding in findings)
+
+
+def verdict(findings: Sequence[Finding]) -> str:
+    """Return a count such as "2 findings" or "no findings and 1 note"."""
+    notes = sum(finding.is_note for finding in findings)
+    faults = counted(len(findings) - notes, "finding") if has_faults(findings) else "no findings"
+    return f"{faults} and {counted(notes, 'note')}" if notes else faults
 
 
 class FindingList(list[Finding]):
@@ -45,8 +70,8 @@ class FindingList(list[Finding]):
     coverage = ""
 
     def _repr_html_(self) -> str:
-        verdict = counted(len(self), "finding") if self else "No findings"
-        return f"<p><b>{verdict}.</b> {self.coverage}</p>" + "".join(each._repr_html_() for each in self)
+        heading = f"<p><b>{verdict(self).capitalize()}.</b> {self.coverage}</p>"
+        return heading + "".join(each._repr_html_() for each in self)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from hf_trainkit._health.finding import NON_FINITE, Finding
 from hf_trainkit._health.live.probe import some_names
 from hf_trainkit._health.live.run import LiveRun
-from hf_trainkit._health.rules.training import NON_FINITE_FIX
+from hf_trainkit._health.rules.non_finite import NON_FINITE_FIX
 from hf_trainkit._history.points import as_number
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.labels import IGNORED
@@ -20,6 +20,10 @@ from hf_trainkit._trainer.sharding import local_part
 _PATIENCE = 20
 # A batch with no labels gives NaN and does no harm, so a run that has had a finite loss is given longer.
 _PATIENCE_WITHOUT_LABELS = 200
+_FLOAT16_FIX = (
+    "Keep the trained weights in float32: load the model with dtype=torch.float32 and do not call half(). "
+    "fp16=True or bf16=True then computes in 16 bits."
+)
 
 
 class FiniteWeights:
@@ -44,6 +48,9 @@ class FiniteWeights:
             f"{len(broken):,} of {len(weights):,} trainable tensors hold NaN or infinity: "
             f"{some_names(broken)}.{hidden}"
         )
+        if any(weights[name].dtype == torch.float16 for name in broken):
+            evidence += " They are float16, in which the optimizer's epsilon and small gradients round to 0."
+            return Finding(NON_FINITE, self._run.step, evidence, _FLOAT16_FIX)
         return Finding(NON_FINITE, self._run.step, evidence, NON_FINITE_FIX)
 
     def _weights(self) -> dict[str, torch.Tensor]:

@@ -1,6 +1,8 @@
 """Running the probes, the checks and the rules through one call of `Trainer.train`."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -23,6 +25,7 @@ from hf_trainkit._history.facts import live_facts
 from hf_trainkit._history.meaning import Meaning
 from hf_trainkit._log import note_swallowed
 from hf_trainkit._trainer.events import Batch
+from hf_trainkit._trainer.model import config_value
 from hf_trainkit._trainer.notices import notices_of
 
 T = TypeVar("T")
@@ -43,6 +46,7 @@ class Monitor:
         self._milestone = min(max(run.state.max_steps // _MILESTONES, 10), 500)
         self._probed_at: int | None = None
         self._evaluated: set[str] = set()  # the splits that have scores which no rule has seen
+        self._spiked_at: int | None = None  # the number of logs when the loss last jumped
         self.weights_broken = False
 
     def begin(self) -> None:
@@ -52,6 +56,7 @@ class Monitor:
             self._run.tally.ran(NON_FINITE)
             self._try(NON_FINITE, self._weights.begin)
         self.ask(lambda probe: probe.begin())
+        self._check_setup(self._first_batches.begin)
         # The checkpoint may have been made without the callback. What is past does not stop the run.
         past = [rule for rule in RULES if rule.when is When.EVALUATION or rule.judge is spike.loss_spike]
         self._apply([rule for rule in past if rule.code != NON_FINITE], self._course(), may_stop=False)
@@ -74,6 +79,13 @@ class Monitor:
             if finding:
                 self._note(self._with_cause(finding))
                 self._probes.remove(probe)
+
+    @contextmanager
+    def around_loss(self) -> Iterator[None]:
+        with ExitStack() as contexts:
+            for probe in self._probes:
+                contexts.enter_context(self._try(probe.code, probe.around_loss) or ExitStack())
+            yield
 
     def wants_batch(self) -> bool:
         if self._watches_loss() or self._first_batches.wants_batch():
@@ -131,8 +143,16 @@ class Monitor:
         if may_hide_nan(logs):
             self.scan_weights()
         self._findings.note(self._loss.see_training_log(logs), may_stop=False)
-        if self._findings.is_open("loss-spike") and spike.could_be_spiking(history.get("loss")):
-            self._apply([rule for rule in RULES if rule.judge is spike.loss_spike], self._course())
+        loss = history.get("loss")
+        if self._findings.is_open("loss-spike") and spike.could_be_spiking(loss):
+            self._spiked_at = len(loss.steps)
+        if len(loss.steps) - (self._spiked_at or -math.inf) <= spike.LASTING_LOGS:
+            self._judge_spikes(self._course())
+
+    def _judge_spikes(self, course: Course | None, *, may_stop: bool = True) -> None:
+        """A jump may have to wait for the next logs, or for an evaluation, to show what it is."""
+        if self._spiked_at:
+            self._apply([rule for rule in RULES if rule.judge is spike.loss_spike], course, may_stop=may_stop)
 
     def see_evaluation(self) -> None:
         """Judge only the set that was just scored, since this comes once for each."""
@@ -140,6 +160,7 @@ class Monitor:
         if course := self._course():
             for split in splits:
                 self._apply(self._rules(When.EVALUATION), replace(course, split=split))
+            self._judge_spikes(course)
 
     def end(self) -> list[str]:
         """Judge the whole run, and return the codes of earlier findings that it has disproved."""
@@ -149,6 +170,7 @@ class Monitor:
         if self._findings.stopped_by is None:
             self.ask(lambda probe: probe.end())
             self._apply(self._rules(When.MILESTONE), course, may_stop=False)
+            self._judge_spikes(course and replace(course, awaits_evaluation=False), may_stop=False)
         rules = [rule for rule in RULES if rule.may_pass]
         return [
             rule.code
@@ -185,11 +207,28 @@ class Monitor:
             run, progress = self._run, self._progress
             meaning = Meaning(run.history, live_facts(run.trainer))
             step, steps, folder = run.state.global_step, run.state.max_steps, self._findings.file.parent
-            plain = Course(meaning, step, steps, folder, zero_rate_steps=progress.zero_rate_steps)
+            found = {finding.code for finding in self._findings.findings}
+            tokens = config_value(run.model, "vocab_size") if run.facts.is_language_model else None
+            will_evaluate = run.args.eval_strategy != "no" and step < steps
+            plain = Course(
+                meaning,
+                step,
+                steps,
+                folder,
+                zero_rate_steps=progress.zero_rate_steps,
+                guessing_loss=math.log(tokens) if tokens else None,
+                awaits_evaluation=will_evaluate and self._first_batches.is_in_order,
+                passed=set(run.tally.checked) - found,
+                found=found,
+            )
             if not measured:
                 return plain
             return replace(
-                plain, sampled_loss=progress.losses(), fit=progress.fit(), updates=progress.updates()
+                plain,
+                sampled_loss=progress.losses(),
+                fit=progress.fit(),
+                updates=progress.updates(),
+                one_answer=progress.one_answer(),
             )
 
         return self._try(_PROGRESS, course)

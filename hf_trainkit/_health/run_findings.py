@@ -8,7 +8,7 @@ from pathlib import Path
 from hf_trainkit._errors import InputError
 from hf_trainkit._health.catalog import CODES, is_symptom
 from hf_trainkit._health.diagnose import examine
-from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Examination, Finding
+from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Examination, Finding, verdict
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.record import OWNER, RECORD_FILE, as_record, recorded, write_record
 from hf_trainkit._health.stall import WAITING
@@ -173,7 +173,7 @@ class RunFindings:
         if not self.findings:
             return f"Health: no findings. {coverage}"
         listed = ", ".join(f"{finding.code} (step {finding.step:,})" for finding in self.findings)
-        lines = [f"Health: {counted(len(self.findings), 'finding')}: {listed}.", coverage]
+        lines = [f"Health: {verdict(self.findings)}: {listed}.", coverage]
         lines += [finding.evidence for finding in self.findings if finding.code == "loss-spike"]
         if self.stopped_by:
             steps = f"{self._run.state.global_step:,} of {self._run.state.max_steps:,}"

@@ -79,8 +79,10 @@ class _Box(NamedTuple):
         )
 
 
-def chart(title: str, caption: str, lines: Sequence[Line], findings: list[int], last_step: int) -> Chart:
-    """`findings` holds the step of each."""
+def chart(
+    title: str, caption: str, lines: Sequence[Line], findings: list[int | None], last_step: int
+) -> Chart:
+    """`findings` holds the step of each, or None for one that is not to be marked."""
     drawn = Chart(title, caption)
     finite = [line.series.finite() for line in lines]
     whole = _range(finite, [-1] * len(lines))
@@ -96,7 +98,8 @@ def chart(title: str, caption: str, lines: Sequence[Line], findings: list[int], 
     drawn.x_ticks = [Tick(box.x(step), _step_label(step, last_step)) for step in steps]
     drawn.y_ticks = [Tick(box.y(value), _tick_label(value)) for value in _ticks(box.low, box.high)]
     drawn.strokes = [_stroke(line, start, box) for line, start in zip(lines, starts, strict=True)]
-    for step, count in sorted((step, count) for count, step in enumerate(findings, start=1)):
+    marked = [(step, count) for count, step in enumerate(findings, start=1) if step is not None]
+    for step, count in sorted(marked):
         mark = Mark("found", step, box.x(step), text=str(count))
         # Findings that are close together share a line's label, which would otherwise be overprinted.
         if drawn.findings and mark.x - (last := drawn.findings[-1]).x < 8:

@@ -97,7 +97,7 @@ def _render(template: str, summaries: list[Summary], in_notebook: bool) -> str:
             metric,
             _CAPTIONS[runs[0].meaning.higher_is_better(metric)],
             lines.of(metric),
-            [finding.step for _, finding in findings],
+            [None if finding.is_note else finding.step for _, finding in findings],
             last_step,
         )
         for metric in shown + folded

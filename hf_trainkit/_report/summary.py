@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from hf_trainkit._health.finding import Examination
+from hf_trainkit._health.finding import Examination, has_faults
 from hf_trainkit._history import time_spent
 from hf_trainkit._history.importance import class_scores, leading_metrics
 from hf_trainkit._history.points import as_number, evaluation_prefix, is_closing_summary
@@ -46,7 +46,7 @@ class Summary:
 
     @property
     def grade(self) -> str:
-        if self.findings:
+        if has_faults(self.findings):
             return "faulty"
         logs = max((len(line.steps) for line in self.run.meaning.history), default=0)
         return "sound" if logs >= _FEWEST_LOGS else "unknown"

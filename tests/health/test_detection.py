@@ -6,6 +6,7 @@ from hf_trainkit import diagnose
 from hf_trainkit._health.catalog import CODES, PROBE_MODULES
 from hf_trainkit._health.live.probe import load_probe
 from tests.support.health import ALSO, FAULTS, HEALTHY, codes, watched
+from tests.support.health_general import GENERAL, GENERAL_IN_TRAINING
 from tests.support.health_mistakes import IN_TRAINING, SET_UP
 
 
@@ -33,7 +34,8 @@ def test_each_probe_is_in_the_module_named_for_its_code():
 
 
 def test_every_code_is_planted():
-    assert {code for code, _ in (FAULTS | SET_UP | IN_TRAINING).values()} == set(CODES)
+    planted = FAULTS | SET_UP | IN_TRAINING | GENERAL | GENERAL_IN_TRAINING
+    assert {code for code, *_ in planted.values()} == set(CODES)
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_a_harmless_set_up_gets_no_finding(name, tmp_path, caplog):
 FIXES = {
     "a rate that is far too low": "Raise the learning rate",
     "a rate that is far too high": "Lower learning_rate",
-    "labels of other rows": "labels belong to their inputs",
+    "labels of other rows": "Train on 32 rows",
     "equal rewards": "reward function",
 }
 

@@ -109,6 +109,59 @@ CASES = {
         training_logs([0.0] * 9, grad_norm=[0] * 9, reward=[0.0] * 9, reward_std=[0.0] * 9),
     ),
     "evaluations that log only their speed": (["no-eval-loss"], TRAIN, [{"step": 50, "eval_runtime": 1.0}]),
+    "DPO whose margin has made its loss 0": (
+        [],
+        training_logs([0.69, 0.16, 0, 0], grad_norm=None, **{"rewards/margins": [0, 25, 120, 140]}),
+    ),
+    "a loss too small to log": ([], training_logs([0.69, 0.16, 0, 0], grad_norm=[9, 0.1, 1e-7, 1e-8])),
+    "both losses above their start, seldom logged": (
+        ["getting-worse"],
+        training_logs([1.25, 2.0, 2.15, 2.0, 1.8], 500),
+        eval_logs(125, loss=[2.5, 3.6, 3.2, 3.5] + [4.0] * 8 + [3.3] * 8),
+    ),
+    "a score that collapses": (
+        ["getting-worse"],
+        TRAIN,
+        eval_logs(100, accuracy=[0.8, 0.88, 0.9, 0.51, 0.5]),
+    ),
+    "a WER that collapses": (["getting-worse"], TRAIN, eval_logs(100, wer=[30, 22, 20, 97, 99])),
+    "a score that slips": ([], TRAIN, eval_logs(100, accuracy=[0.8, 0.88, 0.9, 0.85, 0.84])),
+    "a score of 12 rows that drops": ([], TRAIN, eval_logs(100, rows=12, accuracy=[0.8, 0.9, 0.9, 0.6, 0.6])),
+    "a reward that collapses": (
+        ["getting-worse"],
+        training_logs([0.0] * 40, reward=[0.2] * 10 + [0.8] * 20 + [0.1] * 10, reward_std=[0.3] * 40),
+    ),
+    "the majority class behind a good accuracy": (
+        ["constant-predictions"],
+        TRAIN,
+        eval_logs(250, loss=[0.21, 0.19], accuracy=[0.95] * 2, f1=[0.0] * 2),
+    ),
+    "the majority class, by its macro F1": (
+        ["constant-predictions"],
+        TRAIN,
+        eval_logs(500, accuracy=[0.9], macro_f1=[0.9 / 1.9]),
+    ),
+    "the majority class at first": ([], TRAIN, eval_logs(250, accuracy=[0.95, 0.96], f1=[0.0, 0.4])),
+    "the majority class of a model that ranks": (
+        [],
+        TRAIN,
+        eval_logs(500, accuracy=[0.99], f1=[0], auc=[0.9]),
+    ),
+    "a gain of a percent at each evaluation": (
+        [],
+        training_logs([3.0, 3.02] * 25),
+        eval_logs(100, loss=[3.0, 2.99, 2.985, 2.98, 2.975]),
+    ),
+    "harder rows, and an eval loss that goes on falling": (
+        [],
+        training_logs(falling() + [value + 1 for value in falling(30)]),
+        eval_logs(100, loss=[3.0, 2.9, 2.8, 2.8, 2.8, 2.0, 1.7, 1.5]),
+    ),
+    "a rising eval loss under a score that is at its best": (
+        [],
+        TRAIN,
+        eval_logs(loss=RISING, accuracy=[0.8, 0.85] + [0.9] * 8),
+    ),
     "nothing logged": ([], closing_summary(3)),
 }
 
@@ -139,6 +192,41 @@ def test_spike_says_how_it_went_on(tmp_path, after, outcome):
     (finding,) = diagnose(write_run(tmp_path, training_logs([*falling(), 3.0, *after])))
     assert (finding.code, finding.step) == ("loss-spike", 510)
     assert outcome in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("losses", "norms", "evals", "step", "fix"),
+    [
+        ([3, 2, 0, 0, 0, 0], [1, 1, NAN, NAN, NAN, NAN], [2, NAN, NAN], 30, "last good checkpoint"),
+        ([3, 2, 2, 1], [1, 1, NAN, NAN], [2, NAN], 30, "last good checkpoint"),
+        ([3, 2, 2, 0], None, [NAN, NAN], 20, "last good checkpoint"),
+        ([3, 2], [1, 1], [2, NAN], 40, "last good checkpoint"),
+        ([3, 2, 2, 1], [1, 1, 1, 1], [NAN, NAN], 20, "Look in the eval set"),
+        ([3], [1], [NAN], 20, "See whether the checkpoint"),
+    ],
+)
+def test_the_earliest_evidence_of_a_nan_decides_its_step_and_its_fix(
+    tmp_path, losses, norms, evals, step, fix
+):
+    (finding,) = diagnose(
+        write_run(tmp_path, training_logs(losses, grad_norm=norms), eval_logs(20, loss=evals))
+    )
+    assert (finding.code, finding.step) == ("non-finite", step)
+    assert fix in finding.fix
+
+
+@pytest.mark.parametrize(("last", "goes_back"), [(0.3, False), (2.0, True)])
+def test_going_back_is_advised_only_where_the_eval_loss_shows_harm(tmp_path, last, goes_back):
+    logs = training_logs([*falling(), 3.0, 0.3]), eval_logs(260, loss=[0.4, last])
+    (finding,) = diagnose(write_run(tmp_path, *logs))
+    assert (finding.code, "earlier checkpoint" in finding.fix) == ("loss-spike", goes_back)
+
+
+@pytest.mark.parametrize(("rate", "said"), [(3e-3, "high for fine-tuning"), (5e-5, "The cause is not known")])
+def test_the_rate_is_blamed_for_a_worse_model_only_if_it_is_high(tmp_path, rate, said):
+    logs = training_logs(falling()[::-1], learning_rate=[rate] * 50), eval_logs(loss=RISING)
+    (finding,) = diagnose(write_run(tmp_path, *logs))
+    assert said in finding.evidence
 
 
 def test_noise_alone_is_no_finding(tmp_path):
@@ -172,7 +260,7 @@ def test_overfitting_recommends_the_best_step_by_the_runs_own_metric_and_says_if
     assert diagnose(tmp_path)[0].fix.startswith("Use checkpoint-250.")
 
 
-@pytest.mark.parametrize(("loss", "blamed"), [(0.0, "label is probably -100"), (2.0, "not frozen")])
+@pytest.mark.parametrize(("loss", "blamed"), [(0.0, "labels are masked"), (2.0, "not frozen")])
 def test_a_zero_gradient_is_blamed_on_what_the_loss_shows(tmp_path, loss, blamed):
     (finding,) = diagnose(write_run(tmp_path, training_logs([loss] * 9, grad_norm=[0] * 9)))
     assert blamed in finding.fix

@@ -324,6 +324,10 @@ SET_UP = {
     "another tokenizer in the collator": ("tokenizer-mismatch", partial(saved_model, order=-1)),
     "LoRA with no task type": ("frozen-head", partial(lora_classifier, saved_as=tf.BertModel)),
     "a warm-up longer than the run": ("warmup-too-long", partial(run, max_steps=4, warmup_steps=500)),
+    "a warm-up that the schedule ignores": (
+        "setting-ignored",
+        partial(run, max_steps=4, warmup_steps=500, lr_scheduler_type="constant"),
+    ),
     "the highest WER as the best": ("best-metric-reversed", partial(selecting, metric_for_best_model="wer")),
     "a sorted stream": ("sorted-data", partial(stream, rows=lambda: classification_rows(128).sort("labels"))),
     "a sorted set in its order": ("sorted-data", sorted_by_a_sampler),
@@ -355,9 +359,6 @@ SET_UP_TWINS = {
     "the model's tokenizer, built anew": partial(saved_model, order=1),
     "LoRA with a task type": partial(lora_classifier, saved_as=tf.BertModel, task_type="SEQ_CLS"),
     "LoRA under a trained head": partial(lora_classifier, saved_as=tf.BertForSequenceClassification),
-    "a warm-up that the schedule ignores": partial(
-        run, max_steps=4, warmup_steps=500, lr_scheduler_type="constant"
-    ),
     "the lowest WER as the best": partial(selecting, metric_for_best_model="wer", greater_is_better=False),
     "a skewed stream": partial(stream, rows=skewed_rows, max_steps=40),
     "a sorted set that Trainer shuffles": partial(

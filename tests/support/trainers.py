@@ -45,7 +45,11 @@ def training_arguments(output_dir, cls=TrainingArguments, **overrides):
         "use_cpu": True,
         "disable_tqdm": True,
     }
-    return cls(output_dir=str(output_dir), **defaults | overrides)
+    arguments = defaults | overrides
+    # The health check notes an interval that does nothing.
+    if arguments["eval_strategy"] != "steps":
+        del arguments["eval_steps"]
+    return cls(output_dir=str(output_dir), **arguments)
 
 
 def classifier_trainer(output_dir, callbacks=(), *, trainer=None, **arguments):

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
-from hf_trainkit._data.rows import is_stream
+from hf_trainkit._data.rows import is_stored, is_stream
 from hf_trainkit._health.catalog import SETUP_CHECKS
+from hf_trainkit._health.check import Problem
 from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.live.graph import operation
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.setup.evidence import Setup
-from hf_trainkit._health.setup.gather import needs_measuring, setup_of, with_loss
+from hf_trainkit._health.setup.gather import Outset, needs_measuring, outset_of, setup_of, with_loss
 from hf_trainkit._health.setup.order import SORTED_DATA
 from hf_trainkit._health.setup.rows import SeenRows
+from hf_trainkit._health.setup.stored import stored_rows
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loaders import keeps_order
 from hf_trainkit._trainer.loss_form import known_form, measured_form
@@ -24,8 +27,18 @@ class FirstBatches:
         self._seen = SeenRows(is_shuffled=not in_order)
         self._setup: Setup | None = None
         self._batches = 0
-        self._judged: tuple[int, int] | None = None  # how many rows and classes there were
+        self._judged: tuple[int, int] | None = None  # how many batches and classes there were
+        self._outset = Outset(None, [])
         self.is_open = True
+
+    @property
+    def is_in_order(self) -> bool:
+        return not self._seen.is_shuffled
+
+    def begin(self) -> None:
+        trainer = self._run.trainer
+        self._outset = outset_of(trainer)
+        self._seen.stored = stored_rows(trainer) if is_stored(trainer.train_dataset) else None
 
     def wants_batch(self) -> bool:
         wants_rows = self._run.age <= _STEPS and self._seen.wants_rows()
@@ -34,23 +47,38 @@ class FirstBatches:
 
     def see_batch(self, batch: Batch) -> None:
         run, self._batches = self._run, self._batches + 1
-        self._seen.add(batch.inputs)
+        self._seen.add(batch.inputs, is_first_pass=(run.state.epoch or 0) < 1)
         if self._batches == 1:
             run.loss_form = known_form(run.trainer, batch.inputs)
+            self._note_unsmoothed_loss(batch)
         if self._batches <= _MEASURED_BATCHES and needs_measuring(run.trainer, run.loss_form):
             run.loss_form = run.loss_form.completed_by(measured_form(run.trainer, batch))
+
+    def _note_unsmoothed_loss(self, batch: Batch) -> None:
+        """Smoothing adds a second term, so a loss that ends in the plain likelihood has none."""
+        factor = self._run.args.label_smoothing_factor
+        if factor and operation(batch.loss.grad_fn) == "NllLoss" and not self._run.trainer.compute_loss_func:
+            self._outset.ignored_settings.append(
+                Problem(
+                    f"label_smoothing_factor={factor} has no effect, because the loss does not smooth.",
+                    "Pass label_smoothing to the cross-entropy in your compute_loss.",
+                )
+            )
 
     def judge(self) -> Iterator[Finding | None]:
         """Apply the checks that have something new to go by."""
         run, seen, before = self._run, self._seen, self._judged
         if not self.is_open:
             return
-        self._setup = with_loss(self._setup or setup_of(run.trainer, seen), run.trainer, run.loss_form)
-        self._judged = len(seen.rows), len(seen.classes)
+        self._setup = with_loss(
+            self._setup or setup_of(run.trainer, seen, self._outset), run.trainer, run.loss_form
+        )
+        self._judged = seen.batches, len(seen.classes)
         for check in SETUP_CHECKS if self._judged != before else ():
-            is_new = not before or before[0] < len(seen.rows) or check.code == SORTED_DATA
+            is_new = not before or before[0] < seen.batches or check.code == SORTED_DATA
             if is_new and not run.ignores(check.code):
                 yield run.tally.apply(check, self._setup, run.step)
         self.is_open = self.wants_batch()
         if not self.is_open:
             seen.rows.clear()
+            seen.stored = self._setup = None

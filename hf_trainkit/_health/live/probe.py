@@ -1,6 +1,7 @@
 """What a probe is."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import ClassVar
 
@@ -24,6 +25,10 @@ class Probe:
 
     def begin(self) -> Finding | None:
         return None
+
+    def around_loss(self) -> AbstractContextManager[object]:
+        """Return a context for the forward passes of the first few steps."""
+        return nullcontext()
 
     def wants_batch(self) -> bool:
         return False

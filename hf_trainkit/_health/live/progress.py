@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from hf_trainkit._health.live.run import LiveRun
-from hf_trainkit._health.rules.course import Fit, Updates
+from hf_trainkit._health.rules.course import Fit, OneAnswer, Updates
 from hf_trainkit._history.points import CURVE, TRAIN
 from hf_trainkit._history.series import Series
 from hf_trainkit._trainer.events import Batch
@@ -108,14 +108,27 @@ class Progress:
             self._losses.values += (losses * self._shares).tolist()
         return self._losses if self._losses.steps else None
 
-    def fit(self) -> Fit | None:
+    def _recent_predictions(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         recent = [sample for sample in self._samples if sample.step > 0.6 * self._run.step]
         if not recent or len({sample.outputs.shape[-1] for sample in recent if sample.outputs.ndim > 1}) > 1:
             return None
         labels = torch.cat([sample.labels.flatten() for sample in recent]).cpu()
         outputs = torch.cat([each.outputs.reshape(each.labels.numel(), -1) for each in recent]).float().cpu()
-        if not outputs.isfinite().all():
+        return (outputs, labels) if outputs.isfinite().all() else None
+
+    def one_answer(self) -> OneAnswer | None:
+        outputs, labels = self._recent_predictions() or (None, None)
+        if outputs is None or labels is None or labels.is_floating_point():
             return None
+        answers = outputs[labels >= 0].argmax(dim=1)
+        if len(answers) < _FEWEST_LABELS or (answers != answers[0]).any():
+            return None
+        return OneAnswer(int(answers[0]), len(answers), int((labels == answers[0]).sum()))
+
+    def fit(self) -> Fit | None:
+        if (recent := self._recent_predictions()) is None:
+            return None
+        outputs, labels = recent
         if labels.is_floating_point():
             return _regression_fit(outputs[:, 0], labels.float())
         return _class_fit(outputs, labels)

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.live.graph import operation, sources
 from hf_trainkit._health.live.probe import Probe
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loss_form import logits_of
@@ -44,25 +45,17 @@ class SoftmaxTwice(Probe):
         return self.found(evidence, fix)
 
 
-def _operation(node: Any) -> str:
-    return re.sub(r"Backward\d*$", "", type(node).__name__)
-
-
-def _sources(node: Any) -> list[Any]:
-    return [source for source, _ in node.next_functions if source is not None]
-
-
 def _squashed_loss(root: Any) -> tuple[str, str] | None:
     level = {root} - {None}
     for _ in range(_LOSS_DEPTH):
-        losses = {node for node in level if _operation(node) in _LOSSES}
+        losses = {node for node in level if operation(node) in _LOSSES}
         for node in losses:
             source = node.next_functions[0][0]
-            while source is not None and _MOVES.fullmatch(_operation(source)):
+            while source is not None and _MOVES.fullmatch(operation(source)):
                 source = source.next_functions[0][0]
-            if _operation(source) in _SQUASHES:
-                return _operation(source), _LOSSES[_operation(node)]
-        level = {source for node in level - losses for source in _sources(node)}
+            if operation(source) in _SQUASHES:
+                return operation(source), _LOSSES[operation(node)]
+        level = {source for node in level - losses for source in sources(node)}
     return None
 
 

@@ -1,6 +1,9 @@
 """Whether the optimizer moves the weights."""
 
 import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 
@@ -9,12 +12,18 @@ from hf_trainkit._health.live.probe import Probe, some_names
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.rules.training import FROZEN_FIX, MASKED_LABELS_FIX
 from hf_trainkit._trainer.events import Batch
+from hf_trainkit._trainer.labels import IGNORED
+from hf_trainkit._trainer.loss_form import logits_of
+from hf_trainkit._trainer.model import is_compiled
 from hf_trainkit._trainer.run import generates_while_training, loss_scale
 
-_PATIENT_STEPS = 16
+_PATIENT_STEPS, _SAMPLED_MATRICES = 16, 16
+# A spare head that runs beside the trained one is a small part of a model.
+_SUBSTANTIAL, _NEARLY_ALL = 0.25, 0.8
 # Models that work as designed leave these without a gradient, always or for many steps.
 _OFTEN_IDLE = re.compile(
     r"pooler|expert|masked_spec_embed|mask_token|visual|vision|audio_tower|modal_projector"
+    r"|teacher|momentum|(\b|_)(ema|target|ref|reference)(\b|_)"
 )
 _SAME_WIDTH_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,16 +40,41 @@ class WeightsNotUpdating(Probe):
         self._updates = 0
         self._scale: float | None = None
         self._has_gradient = self._has_loss = False
+        self._zero_loss_fix = MASKED_LABELS_FIX
+        self._called: set[str] = set()
+        self._rounded: list[str] = []  # some matrices of 16 bits
+        self._rounded_at_first = torch.empty(0)
 
     def begin(self) -> None:
         if self.run.sharded:
             self.run.step_aside(self.code, "the weights are spread over the ranks", by_design=True)
+
+    def around_loss(self) -> ExitStack:
+        """See which layers without a gradient run at all. One that never runs is idle by design."""
+        hooks, model = ExitStack(), self.run.model
+        names = [name for name in self._never_reached if not _OFTEN_IDLE.search(name)]
+        if names and is_compiled(model):  # A hook would make it compile again.
+            self._called.update(names)
+        for name in set(names) - self._called:
+            layer = model.get_submodule(name.rpartition(".")[0])
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(_note_call, self._called, name)))
+        return hooks
 
     def wants_batch(self) -> bool:
         return self.run.age <= 4
 
     def see_batch(self, batch: Batch) -> None:
         self._has_loss = self._has_loss or bool(batch.loss.detach().nan_to_num().any())
+        labels, logits = batch.inputs.get("labels"), logits_of(batch.outputs)
+        if self._has_loss or not isinstance(labels, torch.Tensor):
+            return
+        if bool((labels == IGNORED).all()):
+            self._zero_loss_fix = f"Every label is -100. {MASKED_LABELS_FIX}"
+        elif logits is not None and logits.shape[-1] == 1:
+            self._zero_loss_fix = "The model has one output, whose cross-entropy is always 0. Give it two."
+        else:
+            self._zero_loss_fix = "The loss is 0 though the batches have labels. Look at how it is computed."
 
     def before_update(self) -> None:
         if self.run.age == 1 and not self.run.sharded:
@@ -59,26 +93,72 @@ class WeightsNotUpdating(Probe):
             self._never_reached = {
                 name for name in self._never_reached & weights.keys() if weights[name].grad is None
             }
+        if self.run.age == 1 and self._checksums:
+            self._sample_rounded_weights()
+
+    def _sample_rounded_weights(self) -> None:
+        rates = self.run.rates()
+        names = [
+            name
+            for name, weight in self.run.trainable().items()
+            if weight.element_size() == 2 and weight.ndim > 1 and weight.numel() >= 64 and id(weight) in rates
+        ]
+        # Most rows of a table of tokens see no gradient in a few steps.
+        layers = self.run.model.named_modules()
+        tables = {f"{name}.weight" for name, layer in layers if isinstance(layer, torch.nn.Embedding)}
+        names = [
+            name
+            for name in names
+            if name not in tables | self._never_reached and not _OFTEN_IDLE.search(name)
+        ]
+        self._rounded = names[:: len(names) // _SAMPLED_MATRICES + 1]
+        if self._rounded:
+            self._rounded_at_first = self.run.sample_weights(self._rounded)
 
     def after_update(self) -> Finding | None:
         if not self._checksums:
-            return None
+            return self._rounding() if self.run.step >= self.run.warmup_steps + _PATIENT_STEPS else None
         is_skipped = self._scale is not None and (loss_scale(self.run.trainer) or 0) < self._scale
         self._updates += not (is_skipped or self.run.every_rate_is_zero())
         return self._verdict() if self._updates == _PATIENT_STEPS else None
 
     def end(self) -> Finding | None:
         # load_best_model_at_end may have brought back earlier weights, but never the untrained ones.
-        return self._verdict() if self._checksums and self._updates > 2 else None
+        if self._updates <= 2:
+            return None
+        found = self._verdict() if self._checksums else None
+        return found or (self._rounding() if self.run.step > self.run.warmup_steps + 2 else None)
+
+    def _rounding(self) -> Finding | None:
+        """Warm-up must be over, since its small steps round away in any run."""
+        names, self._rounded = self._rounded, []
+        if not names or not self._has_gradient or generates_while_training(self.run.trainer):
+            return None
+        still = float((self.run.sample_weights(names) == self._rounded_at_first).float().mean())
+        if still < _NEARLY_ALL:
+            return None
+        kind = str(self.run.model.get_parameter(names[0]).dtype).removeprefix("torch.")
+        return self.found(
+            f"After {self.run.age:,} steps, {still:.0%} of the sampled weights are bit for bit as they were. "
+            f"They are {kind}, in which an update that is far smaller than its weight rounds away.",
+            "Load the model with dtype=torch.float32, and set bf16=True to compute in 16 bits. Without a "
+            "dtype, transformers 5 keeps the checkpoint's. If memory is short, train a LoRA adapter.",
+        )
 
     def _verdict(self) -> Finding | None:
         weights, rates = self.run.trainable(), self.run.rates()
         before, self._checksums = self._checksums, {}
         still = [name for name, checksum in _checksums(weights).items() if before.get(name) == checksum]
         needed = [name for name in still if not _OFTEN_IDLE.search(name)]
-        left_out = [name for name in needed if id(weights[name]) not in rates]
-        cut_off = [
-            name for name in needed if name in self._never_reached and rates.get(id(weights[name]), 0) != 0
+        unreached = [name for name in needed if name in self._never_reached]
+        cut_off = (
+            unreached if len(still) == len(weights) else [name for name in unreached if name in self._called]
+        )
+        cut_off = [name for name in cut_off if rates.get(id(weights[name])) != 0]
+        if _size(weights, cut_off) < _SUBSTANTIAL * _size(weights, weights):
+            cut_off = []
+        left_out = [
+            name for name in needed if id(weights[name]) not in rates and name not in self._never_reached
         ]
         if left_out:
             names, cause = left_out, "are not in the optimizer"
@@ -103,15 +183,23 @@ class WeightsNotUpdating(Probe):
             )
         elif not generates_while_training(self.run.trainer):  # There, equal rewards have their own code.
             names, cause = still, "have a gradient of exactly 0"
-            fix = FROZEN_FIX if self._has_loss else MASKED_LABELS_FIX
+            fix = FROZEN_FIX if self._has_loss else self._zero_loss_fix
         else:
             return None
-        size, total = (sum(weights[name].numel() for name in part) for part in (names, weights))
+        size, total = _size(weights, names), _size(weights, weights)
         evidence = (
             f"After {self._updates} updates, {len(names):,} of {len(weights):,} trainable tensors "
             f"({size:,} of {total:,} weights) have not moved and {cause}: {some_names(names)}."
         )
         return self.found(evidence, fix)
+
+
+def _note_call(called: set[str], name: str, *_: object) -> None:
+    called.add(name)
+
+
+def _size(weights: dict[str, torch.nn.Parameter], names: Iterable[str]) -> int:
+    return sum(weights[name].numel() for name in names)
 
 
 def _checksums(weights: dict[str, torch.nn.Parameter]) -> dict[str, int]:

@@ -1,8 +1,9 @@
 """The evidence that rules judge: a run's history so far, and what a live run has measured beside it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -11,6 +12,17 @@ from hf_trainkit._health.check import DoesNotApply, HealthCheck, Problem, Skip, 
 from hf_trainkit._history.history import History
 from hf_trainkit._history.meaning import Meaning, RunKind
 from hf_trainkit._history.series import Series
+
+# With one of these, the course of the loss has nothing to add.
+BROKEN = ("non-finite", "constant-predictions", "sorted-data")
+
+
+class OneAnswer(NamedTuple):
+    """A classifier gave every recent training row the same class."""
+
+    answer: int
+    rows: int
+    right: int
 
 
 class Fit(NamedTuple):
@@ -41,6 +53,11 @@ class Course:
     zero_rate_steps: Sequence[int] | None = None  # the latest updates, if none had a rate above 0
     fit: Fit | None = None
     updates: Updates | None = None
+    one_answer: OneAnswer | None = None
+    guessing_loss: float | None = None  # of a language model that knows nothing
+    awaits_evaluation: bool = False  # of a live run whose rows come in a fixed order
+    passed: Collection[str] = ()  # the codes that were looked for and not found
+    found: Collection[str] = ()
 
     @property
     def history(self) -> History:
@@ -85,6 +102,9 @@ class Course:
         if self.step < fewest or self.step < min(share * (self.max_steps or self.step), plenty):
             raise Skip("the run is too short to judge")
 
+    def ends_at_its_best(self, loss: Series) -> bool:
+        return len(loss.values) > 1 and loss.values[-1] <= min(0.97 * loss.values[0], 1.01 * min(loss.values))
+
     def gain(self, line: Series, earlier: float, later: float) -> float:
         """Return by what share the metric has improved. It is negative if it got worse."""
         change = (later - earlier) / max(abs(earlier), 1e-12)
@@ -114,6 +134,10 @@ def noise(values: Sequence[float]) -> float:
     """Return how far a value usually lies from midway between its neighbours: steady progress is no noise."""
     triples = zip(values, values[1:], values[2:], strict=False)
     return median([abs(value - (before + after) / 2) for before, value, after in triples] or [0.0])
+
+
+def trailing(values: Sequence[float], holds: Callable[[float], bool]) -> int:
+    return sum(1 for _ in takewhile(holds, reversed(values)))
 
 
 def earliest(values: Sequence[float], share: float) -> Sequence[float]:

@@ -6,7 +6,6 @@ from itertools import pairwise
 from statistics import median
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
-from hf_trainkit._health.finding import NON_FINITE
 from hf_trainkit._health.rules.course import Course, noise, rule
 from hf_trainkit._history.run import checkpoint_steps
 from hf_trainkit._history.series import Series
@@ -94,6 +93,8 @@ def _score_still_improves(course: Course, loss: Series, since_step: int, rise: f
         return False
     score = score.finite()
     values = [value if higher else -value for value in score.values]
+    if len(set(values)) > 1 and values[-1] == max(values):
+        return True
     cut = bisect_right(score.steps, since_step)
     if not 0 < cut < len(values) or median(values[cut:][-3:]) <= max(values[:cut]):
         return False
@@ -143,20 +144,6 @@ def _sampling_error(course: Course, line: Series) -> float:
     if line.metric == "loss" or max(map(abs, line.values)) > 1:
         return 0.0
     return max(0.1, 1 / math.sqrt(course.eval_rows(line.split) or math.inf))
-
-
-@rule(NON_FINITE, When.EVALUATION)
-def non_finite_eval_loss(course: Course) -> Problem | None:
-    for line in course.history.held_out(course.split):
-        for step, value in zip(line.steps, line.values, strict=True) if line.metric == "loss" else ():
-            if not math.isfinite(value):
-                return Problem(
-                    f"{line.split}_loss is {value}.",
-                    "If training itself is sound, look in the eval set for NaN inputs and for batches whose "
-                    "labels are all -100, and turn fp16_full_eval off.",
-                    step,
-                )
-    return None
 
 
 @rule("no-eval-loss", When.EVALUATION)

@@ -1,24 +1,24 @@
-"""Whether the model gets better at all, and whether it gets worse."""
+"""Whether the model gets better at all."""
 
 import math
-from bisect import bisect_left
+from itertools import pairwise
 from statistics import median
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
-from hf_trainkit._health.rules.course import Course, Fit, earliest, latest, noise, rule
-from hf_trainkit._health.rules.rate import LOWER_RATE, cause, rate_cause
+from hf_trainkit._health.rules.course import BROKEN, Course, Fit, earliest, latest, noise, rule
+from hf_trainkit._health.rules.rate import cause, rate_cause
 from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.series import Series
 
 _NEARLY = 0.97  # A loss that is this share of its baseline, or more, is no better.
-_BROKEN = ("non-finite", "constant-predictions", "sorted-data")
+_MISFED = ("batch-mismatch", "unexpected-inputs", "labels-misfit", "loss-broadcast")
 _STUCK = ("zero-learning-rate", "weights-not-updating", "weights-reset", "targets-lost", "warmup-too-long")
 
 
 @rule(
     "not-learning",
     When.MILESTONE,
-    symptom_of=(*_BROKEN, *_STUCK, "getting-worse"),
+    symptom_of=(*BROKEN, *_MISFED, *_STUCK, "getting-worse"),
     may_pass=True,
     live_knows_better=True,
 )
@@ -90,6 +90,14 @@ def _where_it_began(course: Course, loss: Series) -> str | None:
     first, now = max(loss.values[0], median(early)), median(latest(loss.values, 0.25))
     if now < 0.1 or now < 0.95 * first:
         return None
+    # A language model that already knows its text gains a percent or so, which only an eval set can show.
+    is_untrained = now > 0.8 * (course.guessing_loss or math.inf)
+    if not is_untrained and any(_falls_steadily(course, line) for line in course.eval_losses()):
+        return None
+    if course.meaning.kind is RunKind.LANGUAGE_MODEL and not (
+        is_untrained or course.eval_losses() or rate_cause(course)
+    ):
+        return None
     flat = f"The training loss went from {first:.3g} to {now:.3g} in {loss.steps[-1]:,} steps"
     if held := course.eval_losses():
         line = held[0]
@@ -105,80 +113,6 @@ def _where_it_began(course: Course, loss: Series) -> str | None:
     return f"{flat}." if is_sure or hardly_moves else None
 
 
-@rule(
-    "getting-worse",
-    When.MILESTONE,
-    symptom_of=(*_BROKEN, "overfitting", "eval-mismatch", "weights-reset"),
-    may_pass=True,
-    live_knows_better=True,
-)
-def getting_worse(course: Course) -> Problem | None:
-    loss = course.training_loss()
-    course.require_progress(20, share=0.25, plenty=500)
-    if len(loss.steps) < 3:
-        raise Skip("there are too few training logs")
-    for held in course.eval_losses():
-        if found := _both_rise(loss, held) or _worse_than_untrained(course, held):
-            return found
-    if any(
-        held.values[-1] < _NEARLY * held.values[0] for held in course.eval_losses()[:1] if held.steps[0] == 0
-    ):
-        return None
-    return _ends_above_its_start(course, loss)
-
-
-def _both_rise(loss: Series, held: Series) -> Problem | None:
-    best = held.values.index(lowest := min(held.values))
-    since = held.values[best + 1 :]
-    raised = next((index for index, value in enumerate(since) if value > 1.2 * lowest + 0.02), len(since))
-    if len(since) - raised < 2 or min(since[raised:]) < 1.15 * lowest:
-        return None
-    step = held.steps[best + 1 + raised]
-    cut, width = bisect_left(loss.steps, step), max(len(loss.steps) // 12, 1)
-    before, after = loss.values[:cut], loss.values[cut:]
-    if not before or len(after) < 2:
-        return None
-    low = min(median(before[start : start + width]) for start in range(0, len(before), width))
-    margin = 3 * noise(loss.values) / math.sqrt(width)
-    if median(after) < 1.2 * low + margin or median(after[-width:]) < 1.1 * low:
-        return None
-    return Problem(
-        f"{held.split}_loss rose from {lowest:.3g} at step {held.steps[best]:,} to {since[-1]:.3g} and "
-        f"stayed up. The training loss rose too, from {low:.3g} to about {median(after):.3g}, so this is not "
-        "overfitting.",
-        f"The learning rate is probably too high. {LOWER_RATE} If the data changes there, shuffle it.",
-        step,
-    )
-
-
-def _worse_than_untrained(course: Course, held: Series) -> Problem | None:
-    if held.steps[0] or len(held.steps) < 2 or min(held.values[1:][-2:]) < 1.15 * held.values[0] + 0.02:
-        return None
-    if len(held.steps) < 3 and course.step < (course.max_steps or 0):
-        return None
-    score = course.meaning.score(held.split)
-    if score and course.gain(score, score.values[0], score.values[-1]) > 0:
-        return None
-    return Problem(
-        f"{held.split}_loss was {held.values[0]:.3g} before training, and is {held.values[-1]:.3g} at step "
-        f"{held.steps[-1]:,}.",
-        f"{LOWER_RATE} Check too that the training and eval rows are prepared in the same way.",
-        held.steps[-1],
-    )
-
-
-def _ends_above_its_start(course: Course, logged: Series) -> Problem | None:
-    # The first log may already hold the damage, which the loss of the very first batch cannot.
-    loss = course.sampled_loss.finite() if course.sampled_loss else logged
-    late = latest(loss.values, 0.25)
-    if len(late) < 4 or loss.values[0] <= 0:
-        return None
-    if sorted(late)[len(late) // 10] < 1.2 * loss.values[0] + 3 * noise(late) + 0.02:
-        return None
-    return Problem(
-        f"The training loss began at {loss.values[0]:.3g}, and has been near {median(late):.3g} since step "
-        f"{loss.steps[-len(late)]:,}.",
-        f"The learning rate is probably too high. {LOWER_RATE} If later rows are harder by design, ignore "
-        "this code.",
-        loss.steps[-len(late)],
-    )
+def _falls_steadily(course: Course, loss: Series) -> bool:
+    gain, rises = 1 - loss.values[-1] / max(loss.values[0], 1e-9), [b > a for a, b in pairwise(loss.values)]
+    return sum(rises) <= len(rises) / 4 and gain > (0.005 if rate_cause(course) else 0.001)

@@ -18,6 +18,12 @@ _BLANKS_FIX = (
     "A CTC model that emits only blanks does this. Check that the blank is the tokenizer's pad token, that "
     "the labels use its vocabulary and that the sampling rate is the model's. Then lower learning_rate."
 )
+_MAJORITY_FIX = (
+    "Weight the rare classes in the loss, oversample them, or train for longer. Judge the model by F1 or "
+    "balanced accuracy."
+)
+_SKEWED = 0.75
+_RANKING = re.compile(r"(?i)auc|auroc|average_precision")
 _ERROR_RATE = re.compile(r"(?i)(.*_)?[wc]er")
 _CORRELATIONS = ("pearson", "spearmanr", "matthews_correlation")
 
@@ -46,6 +52,54 @@ def frozen_scores(course: Course) -> Problem | None:
                 _BLANKS_FIX if _ERROR_RATE.fullmatch(line.metric) else fix,
                 recent.steps[0],
             )
+    return None
+
+
+@rule("constant-predictions", When.MILESTONE, symptom_of=("non-finite", "not-learning", "sorted-data"))
+def only_the_commonest_class(course: Course) -> Problem | None:
+    """Every classifier learns the classes' shares first, so this is judged only at the end or very late."""
+    course.require_progress(60, share=1.0, plenty=2000 + 2 * (course.peak_rate() or (0, 0))[0])
+    lines = course.history.held_out()
+    if course.one_answer is None and not any(line.metric == "accuracy" for line in lines):
+        raise Skip("there are too few evaluations with scores")
+    # Whoever ranks by a score does not use the most likely class.
+    if any(_RANKING.search(line.metric) for line in lines):
+        return None
+    for split in course.eval_splits():
+        scores = {line.metric: line.values[-1] for line in lines if line.split == split}
+        if metric := _score_of_one_answer(scores):
+            evidence = (
+                f"{split}_accuracy is {scores['accuracy']:.3g}, but {split}_{metric} is "
+                f"{scores[metric]:.3g}: the scores of a model that always gives the majority class."
+            )
+            return Problem(evidence, _MAJORITY_FIX)
+    if (seen := course.one_answer) and _SKEWED * seen.rows <= seen.right <= seen.rows - 10:
+        return Problem(
+            f"All {seen.rows:,} recent training predictions are the majority class, {seen.answer}. That "
+            f"alone gives an accuracy of {seen.right / seen.rows:.0%}.",
+            _MAJORITY_FIX,
+        )
+    return None
+
+
+def _score_of_one_answer(scores: dict[str, float]) -> str | None:
+    """Return a metric that has just the value that one answer for all rows gives at this accuracy."""
+    share = scores.get("accuracy", 0)
+    if not _SKEWED <= share < 1:
+        return None
+    f1 = 2 * share / (1 + share)  # of the majority class
+    expected = {
+        r"(overall_)?(f1|recall|matthews_correlation|mcc)(_score)?": [0.0],
+        r"(macro_|weighted_)?f1(_score|_macro|_weighted)?": [
+            share * f1,
+            *(f1 / count for count in range(2, 6)),
+        ],
+        r"balanced_accuracy": [1 / count for count in range(2, 6)],
+    }
+    for metric, score in scores.items():
+        values = [each for name, some in expected.items() if re.fullmatch(name, metric) for each in some]
+        if any(math.isclose(score, value, abs_tol=1e-6) for value in values):
+            return metric
     return None
 
 

@@ -14,7 +14,7 @@ from hf_trainkit._text import counted
 _FEWEST_LOGS = 8
 _LEVEL_LOGS = 8
 _SPREAD_LOGS = 50
-_LASTING_LOGS = 3
+LASTING_LOGS = 3
 
 
 @dataclass
@@ -26,14 +26,14 @@ class _Spike:
     recovered_at: int | None = None
 
 
-@rule("loss-spike", symptom_of=("sorted-data",), may_pass=True)
+@rule("loss-spike", symptom_of=("sorted-data", "resume-mismatch"), may_pass=True)
 def loss_spike(course: Course) -> Problem | None:
     if course.is_reinforcement:
         raise DoesNotApply("the loss of reinforcement learning does not show progress")
     loss = _measured(course.history.get("loss"))
     if len(loss.steps) <= _FEWEST_LOGS:
         raise Skip("there are too few training logs")
-    spikes = _spikes(loss)
+    spikes = [spike for spike in _spikes(loss) if not _is_harder_data(course, spike, loss)]
     if not spikes:
         return None
     first, last = spikes[0], spikes[-1]
@@ -46,22 +46,45 @@ def loss_spike(course: Course) -> Problem | None:
             f" {counted(len(spikes) - 1, 'more spike')} followed, "
             f"the last to {last.peak:.4g} at step {last.step:,}, which {_outcome(last, loss)}."
         )
-    fix = (
-        "One spike that recovers is usually a bad batch: look at the rows of that step. If spikes repeat "
-        "or last, resume from an earlier checkpoint with a lower learning_rate or max_grad_norm."
-    )
-    return Problem(evidence, fix, first.step)
+    return Problem(evidence, _fix(course, last), first.step)
+
+
+def _fix(course: Course, spike: _Spike) -> str:
+    """Advise going back only where an evaluation shows that harm was done."""
+    look, lower = "Look at the rows of that step.", "a lower learning_rate or max_grad_norm"
+    for held in course.eval_losses()[:1]:
+        before = held.at(spike.step - 1)
+        if before and held.steps[-1] >= spike.step and held.values[-1] > 1.1 * before:
+            return (
+                f"{held.split}_loss is worse too, so resume from an earlier checkpoint with {lower}. {look}"
+            )
+    return f"{look} One spike that recovers does no harm. If spikes repeat or last, try {lower}."
+
+
+def _is_harder_data(course: Course, spike: _Spike, loss: Series) -> bool:
+    """A lasting jump that leaves the eval loss alone lies in the rows, as in a curriculum."""
+    end = spike.recovered_at or math.inf
+    if spike.recovered_at and sum(spike.step <= step < end for step in loss.steps) < LASTING_LOGS:
+        return False
+    for held in course.eval_losses()[:1]:
+        during = [
+            value for step, value in zip(held.steps, held.values, strict=True) if spike.step <= step < end
+        ]
+        if during:
+            has_held = during[0] <= 1.05 * (held.at(spike.step - 1) or 0)
+            return has_held or (spike.recovered_at is None and course.ends_at_its_best(held))
+    return course.awaits_evaluation and spike.recovered_at is None and spike.peak < 1.5 * _start(loss)
 
 
 def could_be_spiking(loss: Series) -> bool:
     """A quick look at the newest logs, so that a live run need not search its whole history each time."""
-    newest = loss.values[-_LEVEL_LOGS - _LASTING_LOGS :]
+    newest = loss.values[-_LEVEL_LOGS - LASTING_LOGS :]
     if len(newest) < 2 or not newest[-1] > 1.3 * median(newest[:-1]):
         return False
-    recent, start = _measured(loss.last(_SPREAD_LOGS + _LASTING_LOGS)).values, _start(loss)
+    recent, start = _measured(loss.last(_SPREAD_LOGS + LASTING_LOGS)).values, _start(loss)
     return any(
         len(recent) - back >= _FEWEST_LOGS and _spike_at(0, recent[-back], recent[:-back], start, 1.0)
-        for back in (1, _LASTING_LOGS)
+        for back in (1, LASTING_LOGS)
     )
 
 
@@ -99,7 +122,7 @@ def _spikes(loss: Series) -> list[_Spike]:
             found = _spike_at(step, value, list(calm), start, widening)
         if found is None:
             calm.append(value)
-        elif _is_more_than_a_hard_batch(found, loss.values[index : index + _LASTING_LOGS], start, usual_gap):
+        elif _is_more_than_a_hard_batch(found, loss.values[index : index + LASTING_LOGS], start, usual_gap):
             spikes.append(found)
     return spikes
 
@@ -110,7 +133,7 @@ def _is_more_than_a_hard_batch(spike: _Spike, values: list[float], start: float,
     if not is_scattered and (gap >= 10 or spike.peak > 2 * start):
         return True
     raised = spike.level + max(0.3 * abs(spike.level), 4 * spike.noise, 0.1 * start)
-    return len(values) == _LASTING_LOGS and min(values) > raised
+    return len(values) == LASTING_LOGS and min(values) > raised
 
 
 def _spike_at(step: int, value: float, calm: list[float], start: float, widening: float) -> _Spike | None:

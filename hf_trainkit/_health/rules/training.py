@@ -1,67 +1,27 @@
 """What the training logs show."""
 
 import math
-from collections.abc import Callable
-from itertools import takewhile
 from statistics import median
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
 from hf_trainkit._health.finding import NON_FINITE
-from hf_trainkit._health.rules.course import Course, rule
+from hf_trainkit._health.rules.course import Course, rule, trailing
 from hf_trainkit._history.history import History
 from hf_trainkit._history.meaning import RunKind
 
-NON_FINITE_FIX = (
-    "Resume from the last good checkpoint with a lower learning_rate, or with bf16 in place of fp16. Look "
-    "for NaN in the inputs, for log(0) or a division by 0 in the loss, and for labels that are all -100."
-)
 LEAK_FIX = (
     "A causal model needs a causal mask (is_decoder=True for BERT) and a loss that shifts the labels by one. "
     "A masked model needs masked inputs. Neither the source nor decoder_input_ids may equal the labels."
 )
 MASKED_LABELS_FIX = (
-    "Every label is probably -100. Check how the labels are masked, and that truncation does not cut the "
-    "targets off: show_batch(trainer) marks the supervised tokens."
+    "Check how the labels are masked, and that truncation does not cut the targets off: show_batch(trainer) "
+    "marks the supervised tokens."
 )
 FROZEN_FIX = (
     "The loss does not depend on the trainable weights. Check that they are not frozen, that an adapter is "
     "active and was loaded with is_trainable=True, and that nothing detaches the output."
 )
 ZERO_RATE_STEPS = 5
-# A loss scaler starts too high, and skips steps while it halves the scale.
-_MOST_SKIPPED_STEPS = 30
-
-
-@rule(NON_FINITE)
-def non_finite_training(course: Course) -> Problem | None:
-    loss, norm = course.history.get("loss"), course.history.get("grad_norm")
-    # Broken weights stay broken, whereas the gradient is finite again after a step that fp16 skipped.
-    broken = _trailing(norm.values, lambda value: not math.isfinite(value))
-    since = norm.steps[-broken] if broken else math.inf
-    for step, value, previous in zip(loss.steps, loss.values, [0.0, *loss.values], strict=False):
-        if math.isfinite(value):
-            continue
-        if step >= since:
-            evidence = (
-                f"grad_norm is {norm.at(step)} from step {since:,} on, and the loss is not finite by step "
-                f"{step:,}. Trainer logs such a loss as 0.0."
-            )
-            return Problem(evidence, NON_FINITE_FIX, int(since))
-        # Without its filter, Trainer's running loss stays NaN for good after one NaN batch.
-        if math.isfinite(previous) and math.isfinite(norm.at(step) or 0):
-            return Problem(f"The training loss is {value}.", NON_FINITE_FIX, step)
-    if broken > 2 and norm.steps[-1] - since > _MOST_SKIPPED_STEPS:
-        evidence = f"grad_norm is {norm.values[-1]} in all {broken:,} logs from step {since:,} on."
-        return Problem(evidence, NON_FINITE_FIX, int(since))
-    zeros = _trailing(loss.values, lambda value: value == 0)
-    drops_to_zero = 2 <= zeros < len(loss.values) and loss.values[-zeros - 1] > 0.1
-    if drops_to_zero and not norm.steps and not course.is_reinforcement:
-        evidence = (
-            f"The loss went from {loss.values[-zeros - 1]:.4g} to exactly 0.0 and stayed there for "
-            f"{zeros:,} logs, which is how Trainer logs NaN."
-        )
-        return Problem(evidence, NON_FINITE_FIX, loss.steps[-zeros])
-    return None
 
 
 @rule("zero-learning-rate", When.MILESTONE, live_knows_better=True)
@@ -84,7 +44,7 @@ def _logged_zero_rates(history: History) -> list[int]:
     rate, norm = history.get("learning_rate"), history.get("grad_norm")
     if len(rate.steps) < 2:
         raise Skip("there are too few training logs")
-    zeros = _trailing(rate.values, lambda value: value == 0)
+    zeros = trailing(rate.values, lambda value: value == 0)
     # The schedule waits at its start while fp16 skips steps.
     return [step for step in rate.steps[len(rate.steps) - zeros :] if math.isfinite(norm.at(step) or 0)]
 
@@ -124,7 +84,8 @@ def zero_gradient(course: Course) -> Problem | None:
         return Problem(f"{evidence}.", fix, norm.steps[0])
     if course.is_reinforcement or any(loss.values):
         return Problem(f"{evidence}.", FROZEN_FIX, norm.steps[0])
-    return Problem(f"{evidence}, and so is the loss.", MASKED_LABELS_FIX, norm.steps[0])
+    evidence += ", and so is the loss. Labels that are all -100 do this."
+    return Problem(evidence, MASKED_LABELS_FIX, norm.steps[0])
 
 
 @rule("weights-not-updating", When.MILESTONE)
@@ -133,16 +94,21 @@ def zero_loss(course: Course) -> Problem | None:
     loss = course.history.get("loss")
     if len(loss.steps) < 2:
         raise Skip("there are too few training logs")
-    zeros = _trailing(loss.values, lambda value: value == 0)
+    zeros = trailing(loss.values, lambda value: value == 0)
     if course.is_reinforcement or zeros < max(len(loss.values) / 2, 2):
         return None
     if loss.steps[-1] < 10 or (zeros < len(loss.values) and loss.values[-zeros - 1] < 0.1):
         return None
+    # A loss that has merely become too small to log still has a gradient, or a margin that explains it.
+    has_gradient = any(course.history.get("grad_norm").values[-zeros:])
+    margin = min(course.finite_values("rewards/margins")[-zeros:], default=0)
+    if margin > 1 or (has_gradient and zeros < len(loss.values)):
+        return None
     return Problem(
         f"The training loss is exactly 0.0 in all {zeros:,} logs from step {loss.steps[-zeros]:,} on, so "
-        "nothing is learnt from it.",
-        f"{MASKED_LABELS_FIX} Trainer also logs a NaN loss as 0.0, unless you set "
-        "logging_nan_inf_filter=False.",
+        "nothing is learnt from it. The logs do not show why.",
+        "Trainer logs a NaN loss as 0.0: set logging_nan_inf_filter=False to see whether it is one. "
+        f"{MASKED_LABELS_FIX}",
         loss.steps[-zeros],
     )
 
@@ -167,7 +133,3 @@ def too_good_for_text(course: Course) -> Problem | None:
             )
             return Problem(evidence, LEAK_FIX, step)
     return None
-
-
-def _trailing(values: list[float], holds: Callable[[float], bool]) -> int:
-    return sum(1 for _ in takewhile(holds, reversed(values)))

@@ -13,9 +13,10 @@ from hf_trainkit._data.rows import is_stream
 from hf_trainkit._health.catalog import SETUP_CHECKS
 from hf_trainkit._health.check import Tally
 from hf_trainkit._health.finding import Finding
-from hf_trainkit._health.setup.gather import needs_measuring, setup_of, with_loss
+from hf_trainkit._health.setup.gather import needs_measuring, outset_of, setup_of, with_loss
 from hf_trainkit._health.setup.overlap import OVERLAP, overlap_looks
 from hf_trainkit._health.setup.rows import SeenRows
+from hf_trainkit._health.setup.stored import stored_rows
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loaders import keeps_order
 from hf_trainkit._trainer.loss_form import LossForm, known_form, measured_form
@@ -38,7 +39,7 @@ def examine_setup(trainer: Trainer, tally: Tally) -> list[Finding]:
     measured = results.pop() if looks and looks[-1] is loss else LossForm()
     seen = results.pop() if reason is None else SeenRows(why_none=reason)
     form = known_form(trainer, seen.widths or ["labels"]).completed_by(measured)
-    setup = with_loss(setup_of(trainer, seen), trainer, form)
+    setup = with_loss(setup_of(trainer, seen, outset_of(trainer)), trainer, form)
     findings = [*(tally.apply(check, setup, 0) for check in SETUP_CHECKS), tally.apply(OVERLAP, results, 0)]
     return list(filter(None, findings))
 
@@ -59,6 +60,7 @@ def _read(trainer: Trainer) -> SeenRows:
         seen.add(batch)
         if not (seen.wants_rows() or seen.wants_classes()):
             break
+    seen.stored = stored_rows(trainer)
     return seen
 
 

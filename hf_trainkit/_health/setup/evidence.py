@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hf_trainkit._health.check import DoesNotApply, HealthCheck, Problem, Skip
 from hf_trainkit._trainer.labels import IGNORED
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Task(Enum):
@@ -28,9 +31,47 @@ class Row(NamedTuple):
     labels: list[int] | None = None
     span: tuple[int, int] | None = None
     target: object = None  # the label of the row as a whole
+    decoder_ids: list[int] | None = None
 
     def supervised(self) -> list[int]:
         return [label for label in self.labels or () if label != IGNORED]
+
+    def copies_inputs(self, pad: int | None) -> bool:
+        """Return whether each token is its own label. The first is never predicted, so it may be masked."""
+        real = real_part(self, pad)
+        pairs = zip(self.ids[real][1:], (self.labels or [])[real][1:], strict=False)
+        is_aligned = len(self.labels or ()) == len(self.ids)
+        return is_aligned and all(token in (label, pad) for token, label in pairs)
+
+
+class Stored(NamedTuple):
+    """The training set before the collator."""
+
+    columns: set[str]  # those that hold numbers
+    sample: list[Row]  # evenly spread
+    first: list[Row]  # many rows from its start, among which to find those of a batch
+
+
+class ValueRange(NamedTuple):
+    lowest: float
+    highest: float
+    widest: float  # within one channel
+
+
+class Head(NamedTuple):
+    """The head of a model that gives each row a class or a number, and the classes that it is to learn."""
+
+    outputs: int
+    problem_type: str | None
+    names: list[str]
+    stored_names: list[str]
+    stored_classes: Callable[[], set[int] | None]  # This reads the whole column.
+
+
+class RandomWeights(NamedTuple):
+    share: float  # of the body's layers
+    is_frozen: bool
+    rate: float
 
 
 @dataclass(frozen=True)
@@ -42,6 +83,8 @@ class SpecialIds:
     ends: frozenset[int] = frozenset()
     special: frozenset[int] = frozenset()
     added_start: int | None = None  # what a seq2seq model puts before the labels, and must not find in them
+    decoder_starts: frozenset[int] = frozenset()
+    unknown: int | None = None
     names: dict[int, str] = field(default_factory=dict)
 
     def name(self, token: int) -> str:
@@ -81,6 +124,21 @@ class Setup:
     warmup_steps: int | None  # None if the schedule is not Trainer's own
     best_metric: tuple[str, bool] | None  # its name, and greater_is_better
     has_eval_set: bool
+    tokenizer: "PreTrainedTokenizerBase | None"
+    collator: str
+    head: Head | None
+    generates: bool  # its own training rows, as GRPO does
+    groups_by_length: bool
+    length_limit: int | None  # at which the Trainer itself cuts rows
+    generation_limit: int | None
+    black_pixel: float | None  # as the image processor gives it
+    frozen_new_tokens: dict[str, set[int]]  # for the "input" and the "output" table
+    random_weights: RandomWeights | None
+    ignored_settings: list[Problem]
+    stored: Stored | None
+    dropped_column: Problem | None
+    fingerprints: list[list[int]]  # of the inputs of each row, for each batch
+    ranges: dict[str, ValueRange]
     shifts_labels: bool | None = None
     has_usual_loss: bool = False  # Labels of -100, and only those, carry no loss.
     knows_loss_scale: bool = False

@@ -3,15 +3,25 @@
 import inspect
 import re
 from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from hf_trainkit._health.check import Problem
 from hf_trainkit._health.setup.eval_logits import eval_logits
-from hf_trainkit._health.setup.evidence import Setup, SpecialIds, Task
+from hf_trainkit._health.setup.evidence import Head, RandomWeights, Setup, SpecialIds, Task
+from hf_trainkit._health.setup.ignored_settings import generation_limit, ignored_settings
 from hf_trainkit._health.setup.rows import SeenRows
-from hf_trainkit._health.setup.weights import frozen_head_layers, vocabularies
+from hf_trainkit._health.setup.stored import class_names, dropped_columns, stored_classes
+from hf_trainkit._health.setup.weights import (
+    frozen_head_layers,
+    frozen_new_tokens,
+    is_hub_name,
+    random_weights,
+    vocabularies,
+)
 from hf_trainkit._trainer import schedule
 from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.loaders import eval_sets, tokenizer_of
@@ -24,6 +34,8 @@ from hf_trainkit._trainer.loss_form import (
 )
 from hf_trainkit._trainer.methods import only_libraries_define
 from hf_trainkit._trainer.model import config_value, inner_model
+from hf_trainkit._trainer.run import generates_while_training
+from hf_trainkit._trainer.sharding import is_sharded
 
 _TASKS = {
     Task.MASKED: "ForMaskedLM",
@@ -33,9 +45,25 @@ _TASKS = {
     Task.CAUSAL: "ForCausalLM|LMHeadModel|ForConditionalGeneration",
 }
 _MAKES_ITS_OWN_MASK = ("xlm", "flaubert", "fsmt")
+# Their decoders begin with a language's token, or with a prompt.
+_STARTS_VARY = ("mbart", "plbart", "whisper")
 
 
-def setup_of(trainer: Trainer, seen: SeenRows) -> Setup:
+class Outset(NamedTuple):
+    """The evidence that the first update destroys."""
+
+    random_weights: RandomWeights | None
+    ignored_settings: list[Problem]
+
+
+def outset_of(trainer: Trainer) -> Outset:
+    weights = (
+        None if is_sharded(trainer) else random_weights(inner_model(trainer), trainer.args.learning_rate)
+    )
+    return Outset(weights, ignored_settings(trainer))
+
+
+def setup_of(trainer: Trainer, seen: SeenRows, outset: Outset) -> Setup:
     """Return all but what `with_loss` adds. Rows that are seen later show in it too."""
     model, args, tokenizer = inner_model(trainer), trainer.args, tokenizer_of(trainer)
     task, steps, keys = task_of(model), schedule.planned_steps(trainer), seen.widths or None
@@ -44,7 +72,7 @@ def setup_of(trainer: Trainer, seen: SeenRows) -> Setup:
     return Setup(
         model=type(model).__name__,
         # Findings are uploaded with a model, so they name no local folder.
-        source=source if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) else "",
+        source=source if is_hub_name(source) else "",
         task=task,
         tokens=tokens_of(model, tokenizer),
         # Other code may make the mask itself.
@@ -59,12 +87,50 @@ def setup_of(trainer: Trainer, seen: SeenRows) -> Setup:
         warmup_steps=schedule.warmup_steps(trainer, steps or 0),
         best_metric=(best, bool(args.greater_is_better)) if best else None,
         has_eval_set=bool(eval_sets(trainer)),
+        tokenizer=tokenizer,
+        collator=getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__),
+        head=_head(trainer) if task is Task.ROWS else None,
+        generates=generates_while_training(trainer),
+        groups_by_length=getattr(args, "group_by_length", False)
+        or getattr(args, "train_sampling_strategy", None) == "group_by_length",
+        length_limit=None if getattr(args, "packing", False) else getattr(args, "max_length", None),
+        generation_limit=generation_limit(trainer) if task is Task.SEQ2SEQ else None,
+        black_pixel=_black_pixel(trainer.processing_class),
+        frozen_new_tokens={} if is_sharded(trainer) else frozen_new_tokens(model, tokenizer),
+        random_weights=outset.random_weights,
+        ignored_settings=outset.ignored_settings,
+        stored=seen.stored,
+        dropped_column=dropped_columns(trainer, seen.stored.columns, keys) if seen.stored and keys else None,
+        fingerprints=seen.fingerprints,
+        ranges=seen.ranges,
         no_eval_loss=Problem(no_loss, EVAL_LOSS_FIX) if no_loss else None,
         eval_logits=eval_logits(trainer, task, seen.widths),
         rows=seen.rows,
         classes=seen.classes,
         why_no_rows=seen.why_none,
     )
+
+
+def _head(trainer: Trainer) -> Head | None:
+    model, rows = inner_model(trainer), trainer.train_dataset
+    names = config_value(model, "id2label")
+    if not names or "MultipleChoice" in type(model).__name__:
+        return None
+    return Head(
+        len(names),
+        config_value(model, "problem_type"),
+        [str(name) for _, name in sorted(names.items())],
+        class_names(rows),
+        cache(partial(stored_classes, rows)),
+    )
+
+
+def _black_pixel(processor: object) -> float | None:
+    images = getattr(processor, "image_processor", processor)
+    mean, deviation = (getattr(images, name, None) for name in ("image_mean", "image_std"))
+    if not (getattr(images, "do_normalize", False) and mean and deviation):
+        return None
+    return float((-torch.tensor(mean) / torch.tensor(deviation)).max())
 
 
 def needs_measuring(trainer: Trainer, form: LossForm) -> bool:
@@ -108,12 +174,18 @@ def tokens_of(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None)
     is_whisper = getattr(config, "model_type", "") == "whisper"
     added_start = getattr(config, "decoder_start_token_id", None) if is_whisper else None
     generation = getattr(model, "generation_config", None) if getattr(config, "name_or_path", "") else None
+    starts_vary = getattr(config, "model_type", "") in _STARTS_VARY
     return SpecialIds(
         pad=min(ids("pad"), default=None),
         starts=ids("bos", "cls") | ({added_start} if added_start is not None else set()),
         ends=ids("eos", "sep", also=generation),
         special=frozenset(number for number, text in added.items() if text.strip()) - ids("unk"),
         added_start=added_start,
+        decoder_starts=frozenset()
+        if starts_vary
+        else ids("decoder_start", also=config) | ids("decoder_start", also=generation),
+        # GPT-2 and its like have no unknown token, and give that name to their end token.
+        unknown=min(ids("unk") - ids("eos", "bos", "pad"), default=None),
         names=added,
     )
 

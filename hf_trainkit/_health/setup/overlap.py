@@ -155,10 +155,10 @@ def _tables(rows: Any, columns: list[str], most: int) -> Iterator[pa.Table]:
     if type(rows) is datasets.Dataset:
         return stored_blocks(rows, wanted, indices, _SECONDS)
     blocks = row_blocks(rows, indices, _SECONDS)
-    return (pa.table({name: [_plain(row[name]) for row in block] for name in wanted}) for block in blocks)
+    return (pa.table({name: [plain(row[name]) for row in block] for name in wanted}) for block in blocks)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
 
 

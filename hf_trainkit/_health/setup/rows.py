@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from hf_trainkit._health.setup.evidence import Row
+from hf_trainkit._health.setup.evidence import Row, Stored, ValueRange
 from hf_trainkit._health.setup.order import ENOUGH_LABELS
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_TOKENS = 256, 32, 2**15
+_FEWEST_BATCHES, _SAMPLED_VALUES = 4, 64
+_MEDIA = ("pixel_values", "input_values", "input_features")
 
 
 @dataclass
@@ -22,19 +24,29 @@ class SeenRows:
     widths: dict[str, int] = field(default_factory=dict)  # the first batch's keys, and their last dimensions
     rows: list[Row] = field(default_factory=list)
     classes: list[int] = field(default_factory=list)
+    batches: int = 0
+    fingerprints: list[list[int]] = field(default_factory=list)
+    ranges: dict[str, ValueRange] = field(default_factory=dict)
+    stored: Stored | None = None
 
     def wants_rows(self) -> bool:
         has_room = len(self.rows) < _MOST_ROWS and sum(len(row.ids) for row in self.rows) < _MOST_TOKENS
-        return has_room or len(self.rows) < _FEWEST_ROWS
+        return has_room or len(self.rows) < _FEWEST_ROWS or self.batches < _FEWEST_BATCHES
 
     def wants_classes(self) -> bool:
         return not self.is_shuffled and 0 < len(self.classes) < ENOUGH_LABELS
 
-    def add(self, batch: Mapping[str, Any]) -> None:
+    def add(self, batch: Mapping[str, Any], *, is_first_pass: bool = True) -> None:
         shapes = {name: getattr(part, "shape", None) or [0] for name, part in batch.items()}
         self.widths = self.widths or {name: shape[-1] for name, shape in shapes.items()}
         if self.wants_rows():
             self.rows += rows_of(batch, _MOST_ROWS - len(self.rows))
+            self.batches += 1
+            if is_first_pass and (prints := _fingerprints(batch)):
+                self.fingerprints.append(prints)
+        if self.batches == 1:
+            media = {name: batch.get(name) for name in _MEDIA}
+            self.ranges |= {name: _range(part) for name, part in media.items() if _holds_floats(part)}
         if "start_positions" not in batch:
             self.classes += _classes_of(batch)
 
@@ -57,15 +69,42 @@ def rows_of(batch: Mapping[str, Any], most: int) -> list[Row]:
         labels,
         list(zip(starts, ends, strict=True)) if starts and ends else None,
         None if labels else column("labels", 1) or column("labels", 2),
+        column("decoder_input_ids", 2),
         column("position_ids", 2),
     )
     rows: list[Row] = []
     for index in range(len(ids or labels or columns[4] or ())):
-        own, mask, targets, span, target, places = (
+        own, mask, targets, span, target, decoder_ids, places = (
             part[index] if part and index < len(part) else None for part in columns
         )
-        rows += _unpacked(Row(own or [], mask, targets, span, target), places)
+        rows += _unpacked(Row(own or [], mask, targets, span, target, decoder_ids), places)
     return rows[:most]
+
+
+def _fingerprints(batch: Mapping[str, Any]) -> list[int]:
+    """Return a number for each row that tells its inputs from others, without copying them all."""
+    inputs = [
+        part.detach().flatten(1)
+        for name, part in batch.items()
+        if isinstance(part, torch.Tensor) and part.ndim > 1 and part.numel() and "label" not in name
+    ]
+    parts = (
+        zip(part.sum(dim=1).tolist(), part[:, :: part.shape[1] // _SAMPLED_VALUES + 1].tolist(), strict=True)
+        for part in inputs
+        if len(part) == len(inputs[0]) and not part.is_sparse
+    )
+    return [hash(tuple((total, *some) for total, some in row)) for row in zip(*parts, strict=True)]
+
+
+def _holds_floats(part: object) -> bool:
+    return isinstance(part, torch.Tensor) and part.is_floating_point() and part.numel() > 1
+
+
+def _range(values: Any) -> ValueRange:
+    # Pictures end in channels, height and width.
+    others = [dim for dim in range(values.ndim) if values.ndim < 4 or dim != values.ndim - 3]
+    lowest, highest = values.detach().amin(others).float(), values.detach().amax(others).float()
+    return ValueRange(float(lowest.min()), float(highest.max()), float((highest - lowest).max()))
 
 
 def _classes_of(batch: Mapping[str, Any]) -> list[int]:

@@ -38,6 +38,22 @@ def best_metric_reversed(setup: Setup) -> Problem | None:
     )
 
 
+@setup_check("setting-ignored")
+def setting_ignored(setup: Setup) -> Problem | None:
+    problems, limit = list(setup.ignored_settings), setup.generation_limit
+    longer = sum(len(row.supervised()) > limit for row in setup.rows) if limit else 0
+    if longer >= max(len(setup.rows) / 4, 4):
+        evidence = (
+            f"Evaluations generate at most {limit:,} tokens, but {longer:,} of {len(setup.rows):,} targets "
+            "are longer, which caps the scores."
+        )
+        problems.append(Problem(evidence, "Raise generation_max_length."))
+    if not problems:
+        return None
+    fixes = dict.fromkeys(problem.fix for problem in problems)
+    return Problem(" ".join(problem.evidence for problem in problems), " ".join(fixes))
+
+
 @setup_check("loss-scaled")
 def loss_scaled(setup: Setup) -> Problem | None:
     if not setup.knows_loss_scale:

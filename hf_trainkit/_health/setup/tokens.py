@@ -1,6 +1,7 @@
 """Mistakes in the tokens and labels of a batch."""
 
 import math
+import re
 from collections import Counter
 from itertools import pairwise
 
@@ -36,7 +37,7 @@ def labels_shifted(setup: Setup) -> Problem | None:
 
 @setup_check("padding-supervised")
 def padding_supervised(setup: Setup) -> Problem | None:
-    rows = setup.rows_for(Task.CAUSAL, Task.SEQ2SEQ)
+    rows = setup.rows_for(Task.CAUSAL, Task.SEQ2SEQ, Task.TOKENS, Task.MASKED)
     if not setup.has_usual_loss:
         raise Skip("a custom loss may leave the padding out")
     counts = [_supervised_padding(row, setup) for row in rows]
@@ -52,11 +53,13 @@ def padding_supervised(setup: Setup) -> Problem | None:
 
 def _supervised_padding(row: Row, setup: Setup) -> int:
     labels, pad, ends = row.labels or [], setup.tokens.pad, setup.tokens.ends
-    if setup.task is Task.CAUSAL and row.mask and len(row.mask) == len(labels) and not all(row.mask):
+    if setup.task is not Task.SEQ2SEQ and row.mask and len(row.mask) == len(labels) and not all(row.mask):
         padding = [label for label, real in zip(labels, row.mask, strict=True) if not real]
         padding = [label for label in padding if label != IGNORED]
         # Where the end token pads, the first one teaches the model to stop.
-        return len(padding) - (bool(padding) and padding[0] in ends)
+        return len(padding) - (setup.task is Task.CAUSAL and bool(padding) and padding[0] in ends)
+    if setup.task in (Task.TOKENS, Task.MASKED):
+        return 0
     supervised = row.supervised()
     if not supervised or (supervised[-1] != pad and supervised[-1] not in ends):
         return leading(supervised, pad) * (leading(supervised, pad) > 2)
@@ -81,22 +84,42 @@ def no_end_token(setup: Setup) -> Problem | None:
     # Blocks of packed text are all equally long, and a row of the full length may have been cut.
     longest = max(map(len, texts), default=0)
     whole = [text for text in texts if len(text) < longest]
-    if len(whole) < max(4, len(texts) / 4):
-        return None
-    masked = Counter(token for text in texts for token in tokens.ends.intersection(text[-2:]))
+    differ = len(whole) >= max(4, len(texts) / 4)
+    # Without a mask, an end token that also pads is not part of a row's text.
+    tails = [row.ids[: real_part(row, tokens.pad).stop + (row.mask is None)] for row in rows if is_causal]
+    masked = Counter(token for tail in tails for token in tokens.ends.intersection(tail[-2:]))
     symptom = "The model will not learn to stop."
-    if masked.total() > len(whole) / 2:
+    if masked.total() > (len(whole) if differ else len(texts)) / 2 and (differ or _writes_text(rows)):
+        end = masked.most_common()[0][0]
         return Problem(
-            f"The rows end in {tokens.name(masked.most_common()[0][0])}, but its label is -100 in all "
-            f"{len(rows):,} that were seen. {symptom}",
-            "Give the tokenizer a pad token of its own, or store labels and use DataCollatorForSeq2Seq.",
+            f"The rows end in {tokens.name(end)}, but its label is -100 in all {len(rows):,} that were seen. "
+            f"{symptom}",
+            _unmasking_fix(setup, end),
         )
+    if not differ:
+        return None
     also = " It is also the pad token, so set another, or it will be masked." * (tokens.pad in tokens.ends)
     return Problem(
         f"None of {len(rows):,} rows has the end token, {tokens.name(min(tokens.ends))}, among its "
         f"supervised tokens, though they differ in length as whole examples do. {symptom}",
         f"Append tokenizer.eos_token to each text: many tokenizers do not add it.{also}",
     )
+
+
+def _writes_text(rows: list[Row]) -> bool:
+    """A model that answers with one token need not stop."""
+    return any(len(row.supervised()) > 1 for row in rows)
+
+
+def _unmasking_fix(setup: Setup, end: int) -> str:
+    if end == setup.tokens.pad:
+        return "Give the tokenizer a pad token of its own, or store labels and use DataCollatorForSeq2Seq."
+    if re.search(r"{%-?\s*generation", str(getattr(setup.tokenizer, "chat_template", ""))):
+        return (
+            "assistant_only_loss supervises only the chat template's generation block. Move the end token "
+            "into it, before endgeneration."
+        )
+    return "It is not the pad token, so look at the code that masks the labels: it must leave this one."
 
 
 @setup_check("special-tokens-doubled")
@@ -139,11 +162,16 @@ def targets_lost(setup: Setup) -> Problem | None:
     # Masking at random leaves many a short row without a target.
     if lost < max(4, (_MOSTLY if setup.task is Task.MASKED else 0.2) * len(labelled)):
         return None
-    return Problem(
-        f"{lost:,} of {len(labelled):,} rows have no supervised token: every label is -100.",
-        "Truncation probably cuts the answer off, or the answer's marker is not found and all is masked. "
-        f"Raise the length limit or mend the masking. {_LOOK}",
-    )
+    evidence = f"{lost:,} of {len(labelled):,} rows have no supervised token: every label is -100."
+    lengths = [(len(row.ids[real_part(row, setup.tokens.pad)]), row.supervised()) for row in labelled]
+    limit, empty = max(length for length, _ in lengths), {length for length, some in lengths if not some}
+    if len(empty) > 1:
+        fix = f"Look at the code that masks the labels: it may not find the answer's marker. {_LOOK}"
+        return Problem(f"{evidence} They differ in length, so truncation alone does not explain it.", fix)
+    if empty == {limit} and any(length < limit for length, _ in lengths):
+        fix = f"Raise the length limit, or shorten the prompts. {_LOOK}"
+        return Problem(f"{evidence} All have the full {limit:,} tokens, so their answers are cut off.", fix)
+    return Problem(evidence, f"See whether the answers are cut off, or are masked with the prompt. {_LOOK}")
 
 
 def _answers_lost(spans: list[tuple[int, int]]) -> Problem | None:

@@ -1,13 +1,16 @@
 """Evidence about where a model's weights came from: which are new, and which tokenizer they know."""
 
+import json
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_trainkit._health.setup.evidence import Vocabularies
+from hf_trainkit._health.setup.evidence import RandomWeights, Vocabularies
 from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._trainer.aside import preserved_random_state
 
@@ -38,6 +41,70 @@ def _was_loaded(weight: torch.Tensor) -> bool:
     return getattr(weight, "_is_hf_initialized", False)
 
 
+def random_weights(whole: torch.nn.Module, rate: float) -> RandomWeights | None:
+    """Say how much of a model with a checkpoint's config has never been trained. Call it before an update.
+
+    The scales of a new normalisation layer are all equal, which no training leaves them.
+    """
+    model = next((part for part in whole.modules() if isinstance(part, PreTrainedModel)), None)
+    if model is None or not (model.config.name_or_path or model.config.architectures):
+        return None
+    layers = (layer for layer in model.base_model.modules() if "Norm" in type(layer).__name__)
+    scales = [scale for layer in layers if (scale := layer._parameters.get("weight")) is not None]
+    unmarked = [scale.detach() for scale in scales if not _was_loaded(scale) and not scale.is_meta]
+    new = sum(bool(scale.min() == scale.max()) for scale in unmarked)
+    if not new:
+        return None
+    is_frozen = not all(weight.requires_grad for weight in scales)
+    return RandomWeights(new / len(scales), is_frozen, rate)
+
+
+def frozen_new_tokens(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, set[int]]:
+    """Return the added tokens whose rows in a frozen table were never trained, for each table."""
+    if tokenizer is None or not isinstance(model, PreTrainedModel) or not hasattr(model.config, "vocab_size"):
+        return {}
+    try:
+        tables = {"input": model.get_input_embeddings(), "output": model.get_output_embeddings()}
+    except NotImplementedError:  # a model of sound, whose tokens are its labels
+        return {}
+    found = {}
+    for side, table in tables.items():
+        weight = getattr(table, "weight", None)
+        if table is None or any(each.requires_grad for each in table.parameters()):
+            continue
+        if isinstance(weight, torch.Tensor) and weight.is_floating_point() and not weight.is_meta:
+            added = [token for token in tokenizer.added_tokens_decoder if token < len(weight)]
+            saved = _saved_vocabulary_size(model.config.name_or_path) or len(weight)
+            found[side] = {token for token in added if token >= saved} | _blank_rows(weight.detach(), added)
+    return found
+
+
+def _blank_rows(table: torch.Tensor, tokens: list[int]) -> set[int]:
+    """Resizing fills new rows with the mean of the others, and some checkpoints keep spare rows at 0."""
+    usual, rows = table[:: len(table) // _COMPARED_TOKENS + 1].float(), table[tokens].float()
+    mean = usual.mean(dim=0)
+    spread = (usual - mean).norm(dim=1).median()
+    is_blank = ((rows - mean).norm(dim=1) < 0.2 * spread) | (rows.norm(dim=1) < 0.01 * spread)
+    return {token for token, blank in zip(tokens, is_blank.tolist(), strict=True) if blank}
+
+
+def _saved_vocabulary_size(source: str) -> int | None:
+    file = _saved_file(source, "config.json") if source else None
+    return json.loads(Path(file).read_bytes()).get("vocab_size") if file else None
+
+
+def _saved_file(source: str, name: str) -> str | None:
+    """Return a file that lies beside the weights on this disk. Nothing is downloaded."""
+    if os.path.isdir(source):
+        return file if os.path.isfile(file := os.path.join(source, name)) else None
+    cached = try_to_load_from_cache(source, name) if is_hub_name(source) else None
+    return cached if isinstance(cached, str) else None
+
+
+def is_hub_name(source: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source))
+
+
 def vocabularies(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> Vocabularies | None:
     config: Any = getattr(model, "config", None)
     text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
@@ -58,12 +125,8 @@ def vocabularies(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> Vocab
 
 
 def _own_tokenizer(source: str) -> Any:
-    """Return the tokenizer that lies beside the weights on this disk. Nothing is downloaded."""
     try:
-        if os.path.isdir(source):
-            is_here = any(os.path.isfile(os.path.join(source, name)) for name in _TOKENIZER_FILES)
-        else:
-            is_here = any(isinstance(try_to_load_from_cache(source, name), str) for name in _TOKENIZER_FILES)
+        is_here = any(_saved_file(source, name) for name in _TOKENIZER_FILES)
         with preserved_random_state(torch.device("cpu")):
             options = {"local_files_only": True, "trust_remote_code": False}
             return AutoTokenizer.from_pretrained(source, **options) if is_here else None

@@ -1,0 +1,64 @@
+"""A loss that compares every row's output with every row's label."""
+
+import re
+from typing import Any
+
+import torch
+
+from hf_trainkit._health.finding import Finding
+from hf_trainkit._health.live.graph import operation, sources
+from hf_trainkit._health.live.probe import Probe
+from hf_trainkit._trainer.events import Batch
+
+_ELEMENTWISE = re.compile("Sub|Mul|MseLoss|SmoothL1Loss|HuberLoss")
+_LOSS_DEPTH = 8
+
+
+class LossBroadcast(Probe):
+    """Reads the shapes in the autograd graph. A loss over pairs of rows has a gradient on both its sides."""
+
+    code = "loss-broadcast"
+
+    def wants_batch(self) -> bool:
+        return self.run.age <= 2
+
+    def see_batch(self, batch: Batch) -> Finding | None:
+        level = {batch.loss.grad_fn} - {None}
+        for _ in range(_LOSS_DEPTH):
+            for node in level:
+                shape = _broadcast_shape(node)
+                # Contrastive losses multiply by a mask that they make from the classes.
+                name = shape and _one_for_each_row(batch, shape[0], floats_only=operation(node) == "Mul")
+                if shape and name:
+                    return self.found(
+                        f"The loss combines a tensor of shape {shape} with one of the other shape, as "
+                        f"{name} {list(batch.inputs[name].shape)} may give it. They broadcast to "
+                        f"{[shape[0]] * 2}, so each row meets the values of every row, and the model can "
+                        "learn only their mean.",
+                        "Give both the same shape before the loss, as with squeeze(-1) or view(-1).",
+                    )
+            level = {source for node in level for source in sources(node)}
+        return None
+
+
+def _broadcast_shape(node: Any) -> list[int] | None:
+    """Return the shape of the model's side, if this operation has stretched it into a square."""
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    if not _ELEMENTWISE.fullmatch(operation(node)) or len(edges) != 1:
+        return None
+    source, output = edges[0]
+    if operation(source) == "Expand":
+        source, output = source.next_functions[0]
+    shape = list(source._input_metadata[output].shape)
+    rows = shape[0] if shape else 0
+    # A loss that has reduced its elements no longer shows the square, but its expanded input does.
+    widest = [list(each._input_metadata[place].shape) for each, place in (edges[0], (node, 0))]
+    return shape if rows > 1 and shape in ([rows], [rows, 1]) and [rows, rows] in widest else None
+
+
+def _one_for_each_row(batch: Batch, rows: int, *, floats_only: bool) -> str | None:
+    for name, part in batch.inputs.items():
+        is_column = isinstance(part, torch.Tensor) and part.shape in ((rows,), (rows, 1))
+        if is_column and (part.is_floating_point() or not floats_only):
+            return name
+    return None

@@ -1,0 +1,169 @@
+"""Whether the model gets worse."""
+
+import math
+from bisect import bisect_left
+from statistics import fmean, median
+
+from hf_trainkit._health.check import Problem, Skip, When
+from hf_trainkit._health.rules.course import BROKEN, Course, latest, noise, rule
+from hf_trainkit._health.rules.rate import worsening_cause
+from hf_trainkit._history.series import Series
+
+_STRETCHES = 10
+
+
+@rule(
+    "getting-worse",
+    When.MILESTONE,
+    symptom_of=(
+        *BROKEN,
+        "overfitting",
+        "eval-mismatch",
+        "eval-oscillation",
+        "weights-reset",
+        "resume-mismatch",
+    ),
+    may_pass=True,
+    live_knows_better=True,
+)
+def getting_worse(course: Course) -> Problem | None:
+    course.require_progress(20, share=0.25, plenty=500)
+    symptom = _reward_collapsed(course) if course.is_reinforcement else _symptom(course)
+    if symptom is None:
+        return None
+    reason, fix = worsening_cause(course, symptom.step or course.step)
+    return Problem(f"{symptom.evidence} {reason}", f"{fix} {symptom.fix}".strip(), symptom.step)
+
+
+def _symptom(course: Course) -> Problem | None:
+    loss, losses = course.training_loss(), course.eval_losses()
+    if len(loss.steps) < 3:
+        if found := _score_collapsed(course):
+            return found
+        raise Skip("there are too few training logs")
+    for held in losses:
+        if found := _both_rise(loss, held) or _worse_than_untrained(course, held):
+            return found
+    if found := _score_collapsed(course):
+        return found
+    if losses and course.ends_at_its_best(losses[0]):
+        return None
+    if any(held.values[-1] < 0.97 * held.values[0] for held in losses[:1] if held.steps[0] == 0):
+        return None
+    found = _ends_above_its_start(course, loss)
+    return found or next(filter(None, (_both_end_higher(course, loss, held) for held in losses)), None)
+
+
+def _both_rise(loss: Series, held: Series) -> Problem | None:
+    best = held.values.index(lowest := min(held.values))
+    since = held.values[best + 1 :]
+    raised = next((index for index, value in enumerate(since) if value > 1.2 * lowest + 0.02), len(since))
+    if len(since) - raised < 2 or min(since[raised:]) < 1.15 * lowest:
+        return None
+    step = held.steps[best + 1 + raised]
+    cut, width = bisect_left(loss.steps, step), max(len(loss.steps) // 12, 1)
+    before, after = loss.values[:cut], loss.values[cut:]
+    if not before or len(after) < 2:
+        return None
+    low = min(median(before[start : start + width]) for start in range(0, len(before), width))
+    margin = 3 * noise(loss.values) / math.sqrt(width)
+    if median(after) < 1.2 * low + margin or median(after[-width:]) < 1.1 * low:
+        return None
+    return Problem(
+        f"{held.split}_loss rose from {lowest:.3g} at step {held.steps[best]:,} to {since[-1]:.3g} and "
+        f"stayed up. The training loss rose too, from {low:.3g} to about {median(after):.3g}, so this is not "
+        "overfitting.",
+        "",
+        step,
+    )
+
+
+def _both_end_higher(course: Course, loss: Series, held: Series) -> Problem | None:
+    """Where logs are few, the eval loss may have risen before the first of them."""
+    first = median(loss.values[: len(loss.values) // 10 + 1])
+    now, late = min(latest(loss.values, 0.25)), min(latest(held.values, 0.5))
+    if len(held.steps) < 3 or not 0 < first < (now - 0.02) / 1.15 or late < 1.15 * held.values[0] + 0.02:
+        return None
+    score = course.meaning.score(held.split)
+    if score and course.gain(score, score.values[0], score.values[-1]) > 0.1:
+        return None
+    return Problem(
+        f"Both losses end above their start: the training loss went from {first:.3g} to "
+        f"{loss.values[-1]:.3g}, and {held.split}_loss from {held.values[0]:.3g} to {held.values[-1]:.3g}.",
+        "",
+        next(step for step, value in zip(held.steps, held.values, strict=True) if value >= late),
+    )
+
+
+def _worse_than_untrained(course: Course, held: Series) -> Problem | None:
+    if held.steps[0] or len(held.steps) < 2 or min(held.values[1:][-2:]) < 1.15 * held.values[0] + 0.02:
+        return None
+    if len(held.steps) < 3 and course.step < (course.max_steps or 0):
+        return None
+    score = course.meaning.score(held.split)
+    if score and course.gain(score, score.values[0], score.values[-1]) > 0:
+        return None
+    return Problem(
+        f"{held.split}_loss was {held.values[0]:.3g} before training, and is {held.values[-1]:.3g} at step "
+        f"{held.steps[-1]:,}.",
+        "Check too that the training and eval rows are prepared in the same way.",
+        held.steps[-1],
+    )
+
+
+def _ends_above_its_start(course: Course, logged: Series) -> Problem | None:
+    # The first log may already hold the damage, which the loss of the very first batch cannot.
+    loss = course.sampled_loss.finite() if course.sampled_loss else logged
+    late = latest(loss.values, 0.25)
+    if len(late) < 4 or loss.values[0] <= 0:
+        return None
+    if sorted(late)[len(late) // 10] < 1.2 * loss.values[0] + 3 * noise(late) + 0.02:
+        return None
+    return Problem(
+        f"The training loss began at {loss.values[0]:.3g}, and has been near {median(late):.3g} since step "
+        f"{loss.steps[-len(late)]:,}.",
+        "If later rows are harder by design, ignore this code.",
+        loss.steps[-len(late)],
+    )
+
+
+def _score_collapsed(course: Course) -> Problem | None:
+    """Only scores with a known scale are judged: shares, percentages and error rates."""
+    score = course.meaning.score()
+    if score is None or len((score := score.finite()).steps) < 2:
+        return None
+    higher, largest = course.meaning.higher_is_better(score.metric), max(map(abs, score.values))
+    if not (higher and largest <= 100) and not score.metric.endswith(("wer", "cer")):
+        return None
+    best = (max if higher else min)(score.values)
+    error = 1.5 / math.sqrt(course.eval_rows(score.split) or 100)
+    scale = 100 if largest > (1 if higher else 5) else 1
+    drop = max(scale * max(0.15, error), (0.25 if higher else 0.5) * abs(best))
+    since = score.values.index(best) + 1
+    is_low = [abs(value - best) > drop for value in score.values[since:]]
+    low = is_low[::-1].index(False) if False in is_low else len(is_low)
+    # One low score may pass, unless the run ends on it.
+    is_over = score.steps[-1] >= (course.max_steps or math.inf)
+    if low < (1 if is_over and sum(is_low) == low else 2):
+        return None
+    return Problem(
+        f"{score.split}_{score.metric} was {best:.4g} at step {score.steps[since - 1]:,}, and has collapsed "
+        f"to {score.values[-1]:.4g}.",
+        f"The model of step {score.steps[since - 1]:,} is the one to keep.",
+        score.steps[-low],
+    )
+
+
+def _reward_collapsed(course: Course) -> Problem | None:
+    reward = course.history.get("reward").finite()
+    if (width := len(reward.steps) // _STRETCHES) < 2:
+        raise Skip("there are too few training logs")
+    means = [fmean(reward.values[start : start + width]) for start in range(0, _STRETCHES * width, width)]
+    best, now = max(means), max(means[-2], fmean(reward.values[-width:]))
+    if best - now <= max(
+        0.5 * abs(best), 0.5 * (best - means[0]), 8 * noise(reward.values) / math.sqrt(width)
+    ):
+        return None
+    step = reward.steps[(means.index(best) + 1) * width - 1]
+    evidence = f"The reward was about {best:.3g} up to step {step:,}, and has collapsed to {now:.3g}."
+    return Problem(evidence, "A larger beta holds the policy closer to where it began.", step)
