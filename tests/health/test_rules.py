@@ -131,6 +131,10 @@ CASES = {
         ["getting-worse"],
         training_logs([0.0] * 40, reward=[0.2] * 10 + [0.8] * 20 + [0.1] * 10, reward_std=[0.3] * 40),
     ),
+    "a sparse reward that was lucky at first": (
+        [],
+        training_logs([0.0] * 40, reward=[0.1, 0, 0.1, 0] + [0] * 36, reward_std=[0.1] * 40),
+    ),
     "the majority class behind a good accuracy": (
         ["constant-predictions"],
         TRAIN,

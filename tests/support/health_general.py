@@ -114,7 +114,10 @@ def imagenet(pixels):
 
 def chatty():
     tokenizer = words()
-    tokenizer.chat_template = "{% for m in messages %}{{ 'w5 w4 ' if m.role == 'user' else 'w5 w6 ' }}{{ m.content }} </s> {% endfor %}"
+    tokenizer.chat_template = (
+        "{% for turn in messages %}w5 {{ 'w4' if turn.role == 'user' else 'w6' }} "
+        "{{ turn.content }} </s> {% endfor %}"
+    )
     return tokenizer
 
 
@@ -199,7 +202,14 @@ def generating(folder, callbacks, **arguments):
     args = training_arguments(folder, tf.Seq2SeqTrainingArguments, **settings)
     held_out = [pair(ids) for ids in texts(4, 1)]
     return tf.Seq2SeqTrainer(
-        t5(), args, None, rows, held_out, compute_metrics=dict, callbacks=list(callbacks)
+        t5(),
+        args,
+        None,
+        rows,
+        held_out,
+        processing_class=words(),
+        compute_metrics=dict,
+        callbacks=list(callbacks),
     )
 
 
@@ -389,6 +399,15 @@ GENERAL = {
         "setting-ignored",
         "caps the scores",
         partial(generating, predict_with_generate=True, generation_max_length=6),
+    ),
+    "masked end tokens inside packed blocks": (
+        "no-end-token",
+        "pad token of its own",
+        partial(
+            short_run,
+            tokenizer=partial(words, "</s>"),
+            row=lambda ids: causal(([*ids, END] * 4)[:16], ([*ids, -100] * 4)[:16]),
+        ),
     ),
     "a masked end token in rows of equal length": (
         "no-end-token",

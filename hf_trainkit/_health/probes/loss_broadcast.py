@@ -28,13 +28,12 @@ class LossBroadcast(Probe):
             for node in level:
                 shape = _broadcast_shape(node)
                 # Contrastive losses multiply by a mask that they make from the classes.
-                name = shape and _one_for_each_row(batch, shape[0], floats_only=operation(node) == "Mul")
-                if shape and name:
+                if shape and _has_column(batch, shape[0], floats_only=operation(node) == "Mul"):
+                    other = shape[:1] if len(shape) > 1 else [*shape, 1]
                     return self.found(
-                        f"The loss combines a tensor of shape {shape} with one of the other shape, as "
-                        f"{name} {list(batch.inputs[name].shape)} may give it. They broadcast to "
-                        f"{[shape[0]] * 2}, so each row meets the values of every row, and the model can "
-                        "learn only their mean.",
+                        f"The loss combines the model's values, of shape {shape}, with labels or weights of "
+                        f"shape {other}. They broadcast to {shape[:1] * 2}, so each row meets those of every "
+                        "row, and only their mean counts.",
                         "Give both the same shape before the loss, as with squeeze(-1) or view(-1).",
                     )
             level = {source for node in level for source in sources(node)}
@@ -56,9 +55,7 @@ def _broadcast_shape(node: Any) -> list[int] | None:
     return shape if rows > 1 and shape in ([rows], [rows, 1]) and [rows, rows] in widest else None
 
 
-def _one_for_each_row(batch: Batch, rows: int, *, floats_only: bool) -> str | None:
-    for name, part in batch.inputs.items():
-        is_column = isinstance(part, torch.Tensor) and part.shape in ((rows,), (rows, 1))
-        if is_column and (part.is_floating_point() or not floats_only):
-            return name
-    return None
+def _has_column(batch: Batch, rows: int, *, floats_only: bool) -> bool:
+    tensors = (part for part in batch.inputs.values() if isinstance(part, torch.Tensor))
+    columns = (part for part in tensors if part.shape in ((rows,), (rows, 1)))
+    return any(part.is_floating_point() or not floats_only for part in columns)

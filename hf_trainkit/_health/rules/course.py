@@ -15,6 +15,7 @@ from hf_trainkit._history.series import Series
 
 # With one of these, the course of the loss has nothing to add.
 BROKEN = ("non-finite", "constant-predictions", "sorted-data")
+MISFED = ("batch-mismatch", "unexpected-inputs", "labels-misfit", "loss-broadcast")
 
 
 class OneAnswer(NamedTuple):

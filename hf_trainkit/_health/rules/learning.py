@@ -5,20 +5,19 @@ from itertools import pairwise
 from statistics import median
 
 from hf_trainkit._health.check import DoesNotApply, Problem, Skip, When
-from hf_trainkit._health.rules.course import BROKEN, Course, Fit, earliest, latest, noise, rule
+from hf_trainkit._health.rules.course import BROKEN, MISFED, Course, Fit, earliest, latest, noise, rule
 from hf_trainkit._health.rules.rate import cause, rate_cause
 from hf_trainkit._history.meaning import RunKind
 from hf_trainkit._history.series import Series
 
 _NEARLY = 0.97  # A loss that is this share of its baseline, or more, is no better.
-_MISFED = ("batch-mismatch", "unexpected-inputs", "labels-misfit", "loss-broadcast")
 _STUCK = ("zero-learning-rate", "weights-not-updating", "weights-reset", "targets-lost", "warmup-too-long")
 
 
 @rule(
     "not-learning",
     When.MILESTONE,
-    symptom_of=(*BROKEN, *_MISFED, *_STUCK, "getting-worse"),
+    symptom_of=(*BROKEN, *MISFED, *_STUCK, "getting-worse"),
     may_pass=True,
     live_knows_better=True,
 )

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median
 
 from hf_trainkit._health.check import Problem, Skip, When
-from hf_trainkit._health.rules.course import Course, latest, rule
+from hf_trainkit._health.rules.course import MISFED, Course, latest, rule
 from hf_trainkit._health.rules.rate import rate_cause
 from hf_trainkit._history.series import Series
 
@@ -55,7 +55,7 @@ def frozen_scores(course: Course) -> Problem | None:
     return None
 
 
-@rule("constant-predictions", When.MILESTONE, symptom_of=("non-finite", "not-learning", "sorted-data"))
+@rule("constant-predictions", When.MILESTONE, symptom_of=("non-finite", "not-learning", *MISFED))
 def only_the_commonest_class(course: Course) -> Problem | None:
     """Every classifier learns the classes' shares first, so this is judged only at the end or very late."""
     course.require_progress(60, share=1.0, plenty=2000 + 2 * (course.peak_rate() or (0, 0))[0])

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from statistics import fmean, median
+from statistics import fmean, median, pstdev
 
 from hf_trainkit._health.check import Problem, Skip, When
 from hf_trainkit._health.rules.course import BROKEN, Course, latest, noise, rule
@@ -160,10 +160,10 @@ def _reward_collapsed(course: Course) -> Problem | None:
         raise Skip("there are too few training logs")
     means = [fmean(reward.values[start : start + width]) for start in range(0, _STRETCHES * width, width)]
     best, now = max(means), max(means[-2], fmean(reward.values[-width:]))
-    if best - now <= max(
-        0.5 * abs(best), 0.5 * (best - means[0]), 8 * noise(reward.values) / math.sqrt(width)
-    ):
+    start = means.index(best) * width
+    scatter = max(2 * noise(reward.values), pstdev(reward.values[start : start + width])) / math.sqrt(width)
+    if best - now <= max(0.5 * abs(best), 0.5 * (best - means[0]), 4 * scatter):
         return None
-    step = reward.steps[(means.index(best) + 1) * width - 1]
+    step = reward.steps[start + width - 1]
     evidence = f"The reward was about {best:.3g} up to step {step:,}, and has collapsed to {now:.3g}."
     return Problem(evidence, "A larger beta holds the policy closer to where it began.", step)

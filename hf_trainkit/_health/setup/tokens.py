@@ -85,15 +85,13 @@ def no_end_token(setup: Setup) -> Problem | None:
     longest = max(map(len, texts), default=0)
     whole = [text for text in texts if len(text) < longest]
     differ = len(whole) >= max(4, len(texts) / 4)
-    # Without a mask, an end token that also pads is not part of a row's text.
-    tails = [row.ids[: real_part(row, tokens.pad).stop + (row.mask is None)] for row in rows if is_causal]
-    masked = Counter(token for tail in tails for token in tokens.ends.intersection(tail[-2:]))
+    masked = Counter(token for row in rows if is_causal for token in _ends_after_targets(row, tokens.ends))
     symptom = "The model will not learn to stop."
-    if masked.total() > (len(whole) if differ else len(texts)) / 2 and (differ or _writes_text(rows)):
+    if masked.total() >= max(4, len(whole) / 2) and (differ or _writes_text(rows)):
         end = masked.most_common()[0][0]
         return Problem(
-            f"The rows end in {tokens.name(end)}, but its label is -100 in all {len(rows):,} that were seen. "
-            f"{symptom}",
+            f"The texts end in {tokens.name(end)}, but its label is -100 in all {len(rows):,} rows that were "
+            f"seen. {symptom}",
             _unmasking_fix(setup, end),
         )
     if not differ:
@@ -104,6 +102,12 @@ def no_end_token(setup: Setup) -> Problem | None:
         f"supervised tokens, though they differ in length as whole examples do. {symptom}",
         f"Append tokenizer.eos_token to each text: many tokenizers do not add it.{also}",
     )
+
+
+def _ends_after_targets(row: Row, ends: frozenset[int]) -> set[int]:
+    """Return the end tokens that close a supervised passage, in a whole row or inside a packed one."""
+    places = zip(row.labels or (), row.ids[1:], (row.mask or [1] * len(row.ids))[1:], strict=False)
+    return {token for before, token, is_real in places if token in ends and is_real and before != IGNORED}
 
 
 def _writes_text(rows: list[Row]) -> bool:
