@@ -8,7 +8,7 @@ from pathlib import Path
 from hf_trainkit._errors import InputError
 from hf_trainkit._health.catalog import CODES, is_symptom
 from hf_trainkit._health.diagnose import examine
-from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, Examination, Finding, verdict
+from hf_trainkit._health.finding import IGNORED_CODE, NON_FINITE, NOTE_CODES, Examination, Finding, verdict
 from hf_trainkit._health.live.run import LiveRun
 from hf_trainkit._health.record import OWNER, RECORD_FILE, as_record, recorded, write_record
 from hf_trainkit._health.stall import WAITING
@@ -156,7 +156,11 @@ class RunFindings:
             new = [each.code for each in self.findings if (each.code, each.step) not in self._sent]
             self._sent |= {(finding.code, finding.step) for finding in self.findings}
         trackers = Trackers(self._run.trainer)
-        trackers.write_findings(texts, new)
+        # A note raises no alert, and does not mark the run as one with findings.
+        faults = {code: text for code, text in texts.items() if code not in NOTE_CODES}
+        trackers.write_findings(faults, [code for code in new if code in faults])
+        for code in NOTE_CODES.intersection(new):
+            trackers.write_text(f"health/{code}", texts[code])
         if summary and texts:
             trackers.write_text("health/findings", without_folders("\n\n".join([summary, *texts.values()])))
 

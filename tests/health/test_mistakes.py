@@ -166,7 +166,7 @@ def test_a_record_that_names_no_checks_still_opens(tmp_path):
 @pytest.mark.slow
 def test_a_finding_that_the_rest_of_the_run_disproves_is_withdrawn(tmp_path, caplog):
     trainer = IN_TRAINING["a rate that is far too low"][1](tmp_path, [health := TrainingHealthCallback()])
-    trainer.args.max_steps, trainer.args.eval_strategy = 300, "no"
+    trainer.args.max_steps, trainer.args.eval_strategy, trainer.args.eval_steps = 300, "no", None
     optimizer = trainer.create_optimizer()
     trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1e4 if step > 200 else 1)
     trainer.train()

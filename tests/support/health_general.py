@@ -453,6 +453,9 @@ GENERAL_TWINS = {
         count=400,
         per_device_train_batch_size=8,
     ),
+    "padded rows with an end token, in both splits": partial(
+        short_run, parts={"eval_dataset": [whole(ids) for ids in texts(8, 1)]}
+    ),
     "training from scratch": partial(classifier, learning_rate=5e-5),
     "training from scratch with a borrowed config": partial(loaded, load=from_config),
     "weights from a state dict": partial(loaded, load=trained_and_copied, learning_rate=5e-5),

@@ -410,7 +410,12 @@ IN_TRAINING = {
     ),
     "a class that a custom loss must explain": (
         "bad-class-label",
-        guarded(short_run, model=bert, cls=CountsFromOne, row=lambda ids: classified(ids) | {"labels": 2}),
+        guarded(
+            short_run,
+            model=bert,
+            cls=CountsFromOne,
+            row=lambda ids: classified(ids) | {"labels": 1 + ids[0] % 2},
+        ),
     ),
 }
 IN_TRAINING_TWINS = {

@@ -74,7 +74,9 @@ class FirstBatches:
             self._setup or setup_of(run.trainer, seen, self._outset), run.trainer, run.loss_form
         )
         self._judged = seen.batches, len(seen.classes)
-        for check in SETUP_CHECKS if self._judged != before else ():
+        # Causes come first, so that their symptoms are left out.
+        checks = sorted(SETUP_CHECKS, key=lambda check: bool(check.symptom_of))
+        for check in checks if self._judged != before else ():
             is_new = not before or before[0] < seen.batches or check.code == SORTED_DATA
             if is_new and not run.ignores(check.code):
                 yield run.tally.apply(check, self._setup, run.step)

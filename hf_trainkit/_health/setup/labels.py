@@ -32,7 +32,7 @@ def labels_are_another_text(setup: Setup) -> Problem | None:
         # Supervised padding has its own code, and would agree with itself.
         pairs.append((row.ids, [IGNORED if label == pad else label for label in row.labels or ()]))
     share = _agreement(pairs)
-    if share is None or share > 0.5 or (_agreement(pairs, 1) or 0) > 0.9:
+    if share is None or share > 0.5:
         return None
     mask = getattr(setup.tokenizer, "mask_token_id", None)
     is_masked = sum(mask in row.ids for row in rows) > len(rows) / 2

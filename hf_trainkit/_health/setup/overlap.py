@@ -113,6 +113,8 @@ def _is_packed(rows: Any, end: int | None) -> bool:
     sample = [row for table in _tables(rows, ["input_ids"], 8) for row in table["input_ids"].to_pylist()]
     if not all(isinstance(row, list) for row in sample) or len({len(row) for row in sample[:-1]}) > 1:
         return False
+    if any(len(set(row[-3:])) == 1 for row in sample[:-1]):  # padded to one length
+        return False
     return any(
         one != end == token != other
         for row in sample
