@@ -160,7 +160,7 @@ class RunFindings:
         faults = {code: text for code, text in texts.items() if code not in NOTE_CODES}
         trackers.write_findings(faults, [code for code in new if code in faults])
         for code in NOTE_CODES.intersection(new):
-            trackers.write_text(f"health/{code}", texts[code])
+            trackers.write_text(f"health/{code}", without_folders(texts[code]))
         if summary and texts:
             trackers.write_text("health/findings", without_folders("\n\n".join([summary, *texts.values()])))
 

@@ -243,6 +243,13 @@ GENERAL = {
         "another row's label",
         collated_by(partial(by_length, with_labels=False), model=bert, row=classified),
     ),
+    "a collator that gives all rows one class": (
+        "batch-mismatch",
+        "another row's label",
+        collated_by(
+            changing(lambda batch: batch | {"labels": batch["labels"] * 0}), model=bert, row=classified
+        ),
+    ),
     "a collator that rounds scores": (
         "batch-mismatch",
         "whole numbers",
@@ -327,6 +334,13 @@ GENERAL = {
         "labels-misfit",
         "word_ids",
         partial(tagger, row=partial(tagged, by_token=False)),
+    ),
+    "tags one place early": (
+        "labels-misfit",
+        "beside their tokens",
+        partial(
+            tagger, row=lambda ids: whole(ids) | {"labels": [*tagged(ids, by_token=True)["labels"][1:], -100]}
+        ),
     ),
     "tags on the padding": (
         "padding-supervised",
@@ -480,6 +494,11 @@ def regressing(loss):
     return partial(quick, model=partial(Regressor, loss), eval_strategy="no")
 
 
+class FewRows(tf.Trainer):
+    def _get_train_sampler(self, *_):
+        return [index % 12 for index in range(len(self.train_dataset))]
+
+
 class SpareParts(Net):
     """A second tower that never runs, and a small head whose output goes unused."""
 
@@ -534,6 +553,11 @@ skewed = partial(with_rows, max_steps=100, per_device_train_batch_size=16, eval_
 # These show only in training.
 GENERAL_IN_TRAINING = {
     "each batch twice": ("batch-mismatch", "get_worker_info", echoing(2)),
+    "a sampler that keeps to a few rows": (
+        "batch-mismatch",
+        "only 12 different",
+        partial(short_run, cls=FewRows, count=256, max_steps=4, per_device_train_batch_size=32),
+    ),
     "squared errors that broadcast": ("loss-broadcast", "[8, 8]", regressing(functional.mse_loss)),
     "absolute errors that broadcast": (
         "loss-broadcast",

@@ -66,12 +66,14 @@ def labels_of_other_rows(setup: Setup) -> Problem | None:
     is_tokens = any(isinstance(own, tuple) for own, _ in pairs)
     usual = {own: own if is_tokens else given for (own, given), _ in reversed(pairs.most_common())}
     wrong = sum(count for (own, given), count in pairs.items() if usual[own] != given)
+    if len(usual) > 1 and len(set(usual.values())) == 1:  # It gives all rows one class.
+        wrong = sum(count for (own, given), count in pairs.items() if own != given) * (pairs.total() >= 64)
     if wrong < max(4, 0.15 * pairs.total()):
         return None
     return Problem(
         f"At least {wrong:,} of {pairs.total():,} rows left the collator, {setup.collator}, with another "
         "row's label than the one that is stored with them.",
-        "If the collator sorts or filters the inputs, it must do the same to the labels.",
+        "See how it makes the labels. If it sorts or filters the inputs, it must do the same to them.",
     )
 
 
@@ -96,6 +98,13 @@ def rows_repeated(setup: Setup) -> Problem | None:
         return Problem(
             f"All {len(batches[0]):,} rows of a batch have the same inputs.",
             "Check that the dataset's __getitem__ uses its index, and that the collator reads each row.",
+        )
+    rows = [row for batch in batches for row in batch]
+    if len(stored) >= 32 and len(rows) >= 128 and len(set(rows)) <= len(rows) / 4:
+        return Problem(
+            f"The first {len(rows):,} training rows hold only {len(set(rows)):,} different inputs, though the "
+            "stored rows differ.",
+            "Look for a sampler or a collator that gives the same rows again and again.",
         )
     repeats = sum(one == other for one, other in pairwise(batches))
     if repeats < max(2, len(batches) / 3):

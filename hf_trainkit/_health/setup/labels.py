@@ -8,6 +8,7 @@ from hf_trainkit._health.setup.evidence import Head, Row, Setup, Task, real_part
 from hf_trainkit._trainer.labels import IGNORED
 
 _CODE, _HEAD = "labels-misfit", "head-mismatch"
+_ALIGN = "Line the labels up with the tokens through word_ids(), with -100 on the special tokens."
 _OWN_DECODER_INPUTS = "Leave decoder_input_ids out of the rows: the model makes them from the whole labels."
 
 
@@ -65,7 +66,29 @@ def labels_are_per_word(setup: Setup) -> Problem | None:
     return Problem(
         f"In {short:,} of {len(rows):,} rows the labels run without a gap and end before the text does, as "
         "when there is one for each word and not for each token.",
-        "Line the labels up with the tokens through word_ids(), with -100 on the special tokens.",
+        _ALIGN,
+    )
+
+
+@setup_check(_CODE)
+def tags_are_one_place_off(setup: Setup) -> Problem | None:
+    rows, tokens = setup.rows_for(Task.TOKENS, fewest=16), setup.tokens
+    parts = [
+        (row.ids[real], (row.labels or [])[real]) for row in rows for real in [real_part(row, tokens.pad)]
+    ]
+    if not all(
+        len(labels) > 2 and ids[0] in tokens.starts and ids[-1] in tokens.ends for ids, labels in parts
+    ):
+        return None
+    start, first, last, end = (
+        sum(labels[place] != IGNORED for _, labels in parts) / len(parts) for place in (0, 1, -2, -1)
+    )
+    if not ((start > 0.9 and not last and not end) or (end > 0.25 and not first and not start)):
+        return None
+    return Problem(
+        f"In {len(rows):,} rows the {'last' if start else 'first'} word never has a label, but the "
+        f"{'start' if start else 'end'} token does, so the labels lie beside their tokens.",
+        _ALIGN,
     )
 
 

@@ -88,7 +88,7 @@ def _blank_rows(table: torch.Tensor, tokens: list[int]) -> set[int]:
     return {token for token, blank in zip(tokens, is_blank.tolist(), strict=True) if blank}
 
 
-def _saved_vocabulary_size(source: str) -> int | None:
+def _saved_vocabulary_size(source: str | None) -> int | None:
     file = _saved_file(source, "config.json") if source else None
     return json.loads(Path(file).read_bytes()).get("vocab_size") if file else None
 
