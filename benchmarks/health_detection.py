@@ -27,6 +27,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 import hf_trainkit
+from hf_trainkit._health.finding import has_faults
 
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
@@ -127,7 +128,7 @@ def main():
     datasets.disable_progress_bars()
     gc.freeze()  # each train() collects garbage, which would take longer than a tiny run
 
-    faults = found = with_others = healthy = alarms = 0
+    faults = found = with_others = hinted = healthy = alarms = notes = 0
     for name, code, train in all_runs(options):
         if not re.search(options.only, name):
             continue
@@ -142,9 +143,11 @@ def main():
         is_found = code in health.codes(findings)
         if code:
             faults, found = faults + 1, found + is_found
-            with_others += bool(others)
+            with_others += is_found and bool(others)
+            hinted += not is_found and bool(others)
         else:
-            healthy, alarms = healthy + 1, alarms + bool(others)
+            healthy, alarms = healthy + 1, alarms + has_faults(others)
+            notes += bool(others) and not has_faults(others)
         if code and not is_found:
             print(f"missed  {name}: {code}", flush=True)
         elif options.fresh and not others:
@@ -152,7 +155,8 @@ def main():
         for finding in others:
             print(f"{'also' if code else 'alarm':<8}{name}: {finding.code}: {finding.evidence}", flush=True)
     print(f"Planted faults found: {found} of {faults} ({with_others} with another code as well)")
-    print(f"Healthy runs with a finding: {alarms} of {healthy}")
+    print(f"Of those missed, with some other code: {hinted}")
+    print(f"Healthy runs with a finding: {alarms} of {healthy}, and with only a note: {notes}")
 
 
 if __name__ == "__main__":

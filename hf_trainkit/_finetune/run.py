@@ -121,7 +121,8 @@ class _Finetuning:
         )
         self._notes = RunNotes(self._identity, lambda: perplexity(self._trainer, self._scored_rows))
         self._interrupt = SaveOnInterrupt()
-        self._health = TrainingHealthCallback()
+        # The intervals that finetune fills in are no settings of the user's.
+        self._health = TrainingHealthCallback(ignore="setting-ignored")
         self._replies = MaskedSampleReplies(settings.prompts, to_wandb=settings.replies_to_wandb)
         self._trainer: CarefulTrainer = everywhere(lambda: self._new_trainer(tokenizer, rows))
 

@@ -102,8 +102,8 @@ def rows_repeated(setup: Setup) -> Problem | None:
     rows = [row for batch in batches for row in batch]
     if len(stored) >= 32 and len(rows) >= 128 and len(set(rows)) <= len(rows) / 4:
         return Problem(
-            f"The first {len(rows):,} training rows hold only {len(set(rows)):,} different inputs, though the "
-            "stored rows differ.",
+            f"The first {len(rows):,} training rows hold only {len(set(rows)):,} different inputs, though "
+            "the stored rows differ.",
             "Look for a sampler or a collator that gives the same rows again and again.",
         )
     repeats = sum(one == other for one, other in pairwise(batches))
