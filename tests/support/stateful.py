@@ -27,6 +27,9 @@ CALLBACKS = [kind for kind in PUBLIC if isinstance(kind, type) and issubclass(ki
 CALLBACKS.remove(hf_trainkit.PaddingFreeCallback)
 
 
+ASSISTANT = set_up()[1].convert_tokens_to_ids("<|assistant|>")  # A prompt ends as its template says.
+
+
 def token_rows(count, seed):
     rng = random.Random(seed)
     ids = [[rng.randrange(64) for _ in range(8)] for _ in range(count)]
@@ -170,7 +173,7 @@ SOURCES = {
 
 
 def noisy(draw, row):
-    ids = [int(draw()) % 64, *row["input_ids"][1:]]
+    ids = [int(draw()) % 64, *row["input_ids"][1:3], ASSISTANT, *row["input_ids"][4:]]
     return {"input_ids": ids, "labels": [-100] * 4 + ids[4:]}
 
 

@@ -66,7 +66,7 @@ def _supervised_padding(row: Row, setup: Setup) -> int:
     return leading(reversed(supervised), supervised[-1]) - (supervised[-1] in ends)
 
 
-@setup_check("no-end-token", symptom_of=("labels-shifted",))
+@setup_check("no-end-token", symptom_of=("labels-shifted", "labels-misfit"))
 def no_end_token(setup: Setup) -> Problem | None:
     tokens = setup.tokens
     rows = [row for row in setup.rows_for(Task.CAUSAL, Task.SEQ2SEQ, fewest=8) if row.supervised()]
