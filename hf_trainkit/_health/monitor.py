@@ -16,6 +16,7 @@ from hf_trainkit._health.live.probe import Probe, load_probe
 from hf_trainkit._health.live.progress import FIRST_STEP, Progress
 from hf_trainkit._health.live.replay import replay_obstacle
 from hf_trainkit._health.live.run import LiveRun
+from hf_trainkit._health.probes.resume_mismatch import RESUME_STEPS
 from hf_trainkit._health.rules import spike, training
 from hf_trainkit._health.rules.course import Course
 from hf_trainkit._health.rules.rate import rate_cause
@@ -151,7 +152,8 @@ class Monitor:
 
     def _judge_spikes(self, course: Course | None, *, may_stop: bool = True) -> None:
         """A jump may have to wait for the next logs, or for an evaluation, to show what it is."""
-        if self._spiked_at:
+        is_just_resumed = self._run.age < min(self._run.step, RESUME_STEPS)  # That may be the cause.
+        if self._spiked_at and not is_just_resumed:
             self._apply([rule for rule in RULES if rule.judge is spike.loss_spike], course, may_stop=may_stop)
 
     def see_evaluation(self) -> None:

@@ -16,7 +16,6 @@ from hf_trainkit._history.run import load_run
 from hf_trainkit._history.settings import without_folders
 from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._sinks.trackers import Trackers
-from hf_trainkit._text import counted
 from hf_trainkit._trainer.ranks import from_every_rank, on_any_rank
 from hf_trainkit._trainer.run import run_folder
 from hf_trainkit._trainer.stored import stored_state

@@ -133,7 +133,7 @@ def loaded(folder, callbacks, *, load, saved=bert, scenario=classifier, **argume
 
 
 def from_config(folder):
-    return tf.AutoModelForSequenceClassification.from_config(tf.AutoConfig.from_pretrained(folder))
+    return tf.BertForSequenceClassification(tf.BertConfig.from_pretrained(folder))
 
 
 def trained_and_copied(folder):

@@ -10,7 +10,7 @@ from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loss_form import accumulated_batches
 from hf_trainkit._trainer.run import generates_while_training
 
-_STEPS = 8
+RESUME_STEPS = 8
 
 
 class ResumeMismatch(Probe):
@@ -41,19 +41,19 @@ class ResumeMismatch(Probe):
         return None
 
     def wants_batch(self) -> bool:
-        return self._is_open and self.run.age <= _STEPS
+        return self._is_open and self.run.age <= RESUME_STEPS
 
     def see_batch(self, batch: Batch) -> Finding | None:
         shares = accumulated_batches(self.run.trainer, batch.num_items is not None)
         self._losses.append(batch.loss_value() * shares)
-        if len(self._losses) < _STEPS:
+        if len(self._losses) < RESUME_STEPS:
             return None
         start, before = max(self._logged[:3]), max(median(self._logged[-3:]), self._logged[-1])
         now = median(self._losses)
         if not now - before > max(0.4 * (start - before), 0.2 * before, 3 * noise(self._losses), 0.05):
             return None
         return self.found(
-            f"The loss was {before:.3g} before step {self._resumed_at:,}, and is {now:.3g} in the {_STEPS} "
+            f"The loss was {before:.3g} before step {self._resumed_at:,}, and is {now:.3g} in the {RESUME_STEPS} "
             f"steps since the run resumed there. It began at {start:.3g}.",
             "Unless the data has changed, the checkpoint did not restore the model. Look for a warning about "
             "missing keys, for weights that are not saved, and for another tokenizer or label order.",
