@@ -3,7 +3,11 @@
 import os
 import re
 
+import transformers
 from transformers import AddedToken, PreTrainedTokenizerBase, TrainingArguments
+
+# Whether `from_pretrained` leaves a mark on each weight that it found in the checkpoint.
+MARKS_LOADED_WEIGHTS = not transformers.__version__.startswith("4.")
 
 
 def chosen_logging_dir(args: TrainingArguments) -> str | None:

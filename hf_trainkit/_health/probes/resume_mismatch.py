@@ -53,8 +53,8 @@ class ResumeMismatch(Probe):
         if not now - before > max(0.4 * (start - before), 0.2 * before, 3 * noise(self._losses), 0.05):
             return None
         return self.found(
-            f"The loss was {before:.3g} before step {self._resumed_at:,}, and is {now:.3g} in the {RESUME_STEPS} "
-            f"steps since the run resumed there. It began at {start:.3g}.",
+            f"The loss was {before:.3g} before step {self._resumed_at:,}, and is {now:.3g} in the "
+            f"{RESUME_STEPS} steps since the run resumed there. It began at {start:.3g}.",
             "Unless the data has changed, the checkpoint did not restore the model. Look for a warning about "
             "missing keys, for weights that are not saved, and for another tokenizer or label order.",
         )

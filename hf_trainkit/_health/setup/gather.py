@@ -36,6 +36,7 @@ from hf_trainkit._trainer.methods import only_libraries_define
 from hf_trainkit._trainer.model import config_value, inner_model
 from hf_trainkit._trainer.run import generates_while_training
 from hf_trainkit._trainer.sharding import is_sharded
+from hf_trainkit._trainer.versions import length_grouping
 
 _TASKS = {
     Task.MASKED: "ForMaskedLM",
@@ -91,8 +92,7 @@ def setup_of(trainer: Trainer, seen: SeenRows, outset: Outset) -> Setup:
         collator=getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__),
         head=_head(trainer) if task is Task.ROWS else None,
         generates=generates_while_training(trainer),
-        groups_by_length=getattr(args, "group_by_length", False)
-        or getattr(args, "train_sampling_strategy", None) == "group_by_length",
+        groups_by_length=length_grouping(args)[1],
         length_limit=None if getattr(args, "packing", False) else getattr(args, "max_length", None),
         generation_limit=generation_limit(trainer) if task is Task.SEQ2SEQ else None,
         black_pixel=_black_pixel(trainer.processing_class),

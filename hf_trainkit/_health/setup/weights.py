@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_trainkit._health.setup.evidence import RandomWeights, Vocabularies
 from hf_trainkit._log import get_logger, note_swallowed
 from hf_trainkit._trainer.aside import preserved_random_state
+from hf_trainkit._trainer.versions import MARKS_LOADED_WEIGHTS
 
 logger = get_logger(__name__)
 
@@ -50,8 +50,8 @@ def random_weights(whole: torch.nn.Module, rate: float) -> RandomWeights | None:
     model = next((part for part in whole.modules() if isinstance(part, PreTrainedModel)), None)
     if model is None or not (model.config.name_or_path or model.config.architectures):
         return None
-    # transformers 4 leaves no marks, and a folder may hold a model that was saved untrained.
-    if int(transformers.__version__.partition(".")[0]) < 5 and os.path.isdir(model.config.name_or_path or ""):
+    # Without marks, a model that was saved untrained looks like one that was never loaded.
+    if not MARKS_LOADED_WEIGHTS and os.path.isdir(model.config.name_or_path or ""):
         return None
     layers = (layer for layer in model.base_model.modules() if "Norm" in type(layer).__name__)
     scales = [scale for layer in layers if (scale := layer._parameters.get("weight")) is not None]
