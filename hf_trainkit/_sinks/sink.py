@@ -29,6 +29,10 @@ class Sink(Protocol):
 
     def write_page(self, file: Path, is_final: bool) -> None: ...
 
+    def before_kill(self) -> None:
+        """A signal is about to end the process, without its exit handlers. Send what is held back."""
+        return  # Only a tracker that buffers has anything to do.
+
 
 class OwnsSink:
     """A callback that has a run in a tracker, to which the other callbacks may write."""

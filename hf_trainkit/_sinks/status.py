@@ -82,6 +82,7 @@ def note_sigterm(trainer: Trainer) -> None:
         _announce(trainer, status)
     else:
         _end_badly(trainer, {"stage": Stage.INTERRUPTED, "cause": SIGTERM}, is_secondhand=False)
+    Trackers(trainer).before_kill()
 
 
 def _keepers(trainer: Trainer) -> list[StatusKeeper]:

@@ -80,6 +80,10 @@ class Trackers:
         """Replace the trackers' copy of the page. It `is_final` once training has ended, in whatever way."""
         self._send("the page", lambda sink: sink.write_page(Path(file), is_final))
 
+    def before_kill(self) -> None:
+        """Call this last, and only if SIGTERM is about to end the process."""
+        self._send("the last values", lambda sink: sink.before_kill())
+
     def _send(self, what: str, write: Callable[[Sink], None]) -> None:
         if not self._trainer.state.is_world_process_zero:
             return

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -74,6 +75,10 @@ class WandbSink(Sink):
         self._run.save(str(shutil.copy(file, self._run.dir)), base_path=self._run.dir, policy="now")
         if is_final:
             self._run.summary["trainkit/report"] = wandb.Html(file.read_text(encoding="utf-8"), inject=False)
+
+    def before_kill(self) -> None:
+        """W&B's helper process dies with this one, and only finishing the run empties its buffers."""
+        self._run.finish(exit_code=128 + signal.SIGTERM)
 
     def write_panels(self, panels: Mapping[str, list[Series]], step: int) -> None:
         """Draw each metric's series on one chart. TensorBoard does that by itself, and W&B does not."""

@@ -131,9 +131,9 @@ def test_the_trackers_know_how_a_process_ended(tmp_path, monkeypatch, status, st
     assert [step for step, _ in run.overlay("loss")["train"]] == [2, 4, 6]
     (run,) = wandb_runs(tmp_path)
     assert words in (run.folder / "files/report.html").read_text()
-    if status == "failed":  # W&B's own process writes its log, and is killed here along with the other.
-        assert run.summary["trainkit/status"] == "failed"
-        assert [(title, text[: len(words)]) for title, _, text in alerts(run)] == [("Training failed", words)]
+    assert run.summary["trainkit/status"] == status
+    told = [(title, text[: len(words)]) for title, _, text in alerts(run)]
+    assert told == ([("Training failed", words)] if status == "failed" else [])
 
 
 def test_a_table_of_long_cells_is_a_paragraph_for_each_row():
