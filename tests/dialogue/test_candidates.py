@@ -20,6 +20,7 @@ def plain_log_likelihood(model, prompt, reply):
 @pytest.fixture
 def opinionated():
     model, tokenizer = set_up()
+    torch.manual_seed(1)  # Versions of transformers draw differently while they build the model.
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.5)
     return model, tokenizer
