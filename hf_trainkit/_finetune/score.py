@@ -27,7 +27,7 @@ logger = get_logger(__name__)
 
 CANDIDATES = 20
 _FEWEST_TO_DRAW_FROM = 40
-_FEWEST_TO_FIT = 100
+_FEWEST_TO_SWAP = 100
 _GROUP = 4  # Exchanges that swap their messages.
 _EXAMPLES = 5
 _BATCH = 10
@@ -70,7 +70,7 @@ class Exam:
 
         candidates = min(CANDIDATES, len({exchange.reply for exchange in exchanges}))
         hits: list[float] = []
-        fits: list[float] = []
+        leads: list[np.ndarray] = []
         if self.ranks and asked and candidates > 1:
             ranker, draws = Ranker(model, self.tokenizer, replier), random.Random(0)
             for exchange, prompt in with_progress(asked, "Ranking replies"):
@@ -78,11 +78,14 @@ class Exam:
                 hits.append(
                     _is_first_best(ranker.rate(ReadPrompt(model, prompt.ids), [exchange.reply, *others]))
                 )
-            fits = _fits(ranker, replier, choose_exchanges(self.dialogues, max(self.samples, _FEWEST_TO_FIT)))
+            leads = _leads(
+                ranker, replier, choose_exchanges(self.dialogues, max(self.samples, _FEWEST_TO_SWAP))
+            )
         said = (message["content"] for row in self.training or () for message in row["messages"])
         each = {
             "perplexity": nats,
-            "follows_message": fits,
+            "follows_message": [float(np.heaviside(lead, 0.5).mean()) for lead in leads],
+            "message_gain": [float(lead.mean()) for lead in leads],
             "hits_at_1": hits,
             "stopped": [float(reply.stopped) for reply in replies],
             "repeated": [float(repeats_itself(text)) for text in texts],
@@ -107,19 +110,18 @@ def _nats_of_replies(model: Any, rows: Dataset) -> tuple[list[float], int]:
     return nats, tokens
 
 
-def _fits(ranker: Ranker, replier: Replier, exchanges: list[Exchange]) -> list[float]:
-    """Return how often each reply is likelier after its own message than after one of a few others.
+def _leads(ranker: Ranker, replier: Replier, exchanges: list[Exchange]) -> list[np.ndarray]:
+    """Return for each reply how many nats likelier it is after its own message than after a few others.
 
     Each reply is compared only with itself, so learning the manner of the chats gains nothing here.
     """
-    fits = []
+    leads = []
     for first in with_progress(range(0, len(exchanges) - 1, _GROUP), "Swapping messages"):
         group = exchanges[first : first + _GROUP]
         prompts = [replier.prompt(exchange.context[-1:]) for exchange in group]
         table = np.array(ranker.log_likelihoods(prompts, [exchange.reply for exchange in group]))
-        wins_less_losses = np.sign(table.diagonal() - table).sum(axis=0)
-        fits += (0.5 + wins_less_losses / (2 * len(group) - 2)).tolist()
-    return fits
+        leads += [column[own] - np.delete(column, own) for own, column in enumerate(table.T)]
+    return leads
 
 
 def choose_exchanges(dialogues: Dataset, count: int) -> list[Exchange]:

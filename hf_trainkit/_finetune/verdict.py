@@ -9,6 +9,7 @@ from hf_trainkit._text import counted
 
 _TITLES = {
     "follows_message": "True reply fits its own message better than another",
+    "message_gain": "Nats that a true reply gains from its own message",
     "hits_at_1": "Picks the true reply out of {candidates} (hits_at_1)",
     "stopped": "Replies that stop",
     "repeated": "Replies that repeat themselves",
@@ -25,7 +26,7 @@ def verdict(scores: Comparison) -> str:
             "This bot is worse than the model that it started from. "
             "Train it again with a lower --learning_rate or fewer epochs, or on more chats."
         )
-        return f"{opening} {_about_answering(scores)}" if scores.change("follows_message") == -1 else opening
+        return f"{opening} {_about_answering(scores)}" if _change_in_answering(scores) < 0 else opening
     return " ".join(filter(None, [_about_manner(scores), _about_answering(scores), *_faults(scores)]))
 
 
@@ -48,6 +49,11 @@ def _about_manner(scores: Comparison) -> str:
     )
 
 
+def _change_in_answering(scores: Comparison) -> int:
+    """Training on unrelated replies shrinks the gain long before it changes which message wins."""
+    return (scores.change("follows_message") or 0) + (scores.change("message_gain") or 0)
+
+
 def _about_answering(scores: Comparison) -> str:
     """Perplexity falls on any replies, even on ones that are paired with messages at random."""
     if not scores.held_out or not scores.after:
@@ -55,17 +61,17 @@ def _about_answering(scores: Comparison) -> str:
     fits = scores.after.each["follows_message"]
     if len(fits) < FEWEST_REPLIES:
         return "It takes more held-out chats to tell whether it answers the message."
-    change = scores.change("follows_message")
-    if change == -1:
+    change = _change_in_answering(scores)
+    if change < 0:
         return f"It follows the message less than it did before training. {_CHECK_PAIRS}"
     if direction([fit - _EVEN_ODDS for fit in fits]) != 1:
         return (
             "There is no sign that it answers the message: to this bot, a true reply fits another message "
             f"about as well as its own. {_CHECK_PAIRS} If they do, it needs more chats or a larger --model."
         )
-    if change == 1:
+    if change > 0:
         return "It has also learned to answer the message. More chats would teach it more."
-    if change == 0:
+    if scores.before:
         return f"It follows the message as it did before training: any gain there is within noise. {_MORE}"
     return "It follows the message better than chance."
 
@@ -103,7 +109,8 @@ def measures(scores: Comparison, perplexity_title: str = "Perplexity") -> list[t
             if name in ("follows_message", "hits_at_1"):
                 notes.append(f"chance is {1 / candidates if name == 'hits_at_1' else _EVEN_ODDS:.0%}")
             before = scores.before.mean(name) if scores.before else None
-            rows.append(row(name, title.format(candidates=candidates), before, after, ".0%", *notes))
+            style = ".1f" if name == "message_gain" else ".0%"
+            rows.append(row(name, title.format(candidates=candidates), before, after, style, *notes))
     return rows
 
 

@@ -100,6 +100,7 @@ def test_other_text_is_not_taken_for_a_chat(tmp_path, name, content):
         "Type,Sender Name,Text\nIncoming,Ann,hi\nNotification,,Ann joined\nOutgoing,,hello\n",
         "Type,Sender ID,Sender Name,Text\nIncoming,+15550100,,hi\nOutgoing,,,hello\n",
         "is_from_me,handle_id,text\n0,7,hi\n1,7,hello\n",
+        "is_from_me,handle_id,text\n0.0,7,hi\n1.0,7,hello\n",
         "From,To,Text\nuser,Everyone,hi\nbot,Everyone,hello\n",
         "From,To,Text\nuser,+15550100,hi\nbot,+15550199,hello\n",
         "prompt,completion,label\nhi,hello,TRUE\nhi,no,FALSE\n",

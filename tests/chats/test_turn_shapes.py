@@ -38,6 +38,7 @@ def test_one_list_of_timed_messages_is_still_sorted(tmp_path, key):
     ("text", "expected"),
     [
         ("### Human: hi, you### Assistant: hello", HELLO),
+        ("###\xa0Human: hi, you###Assistant: hello", HELLO),
         ("### Human: hi, you\n\n### Assistant: hello\n### Human: bye", [*HELLO, ("user", "bye")]),
         ("Be kind.\n### User:\nhi, you\n### Assistant:\nhello", [("system", "Be kind."), *HELLO]),
         ("\n\nHuman: hi, you\n\nAssistant: hello", HELLO),

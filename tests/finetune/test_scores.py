@@ -102,9 +102,11 @@ def test_finetune_ends_with_scores_a_verdict_and_what_may_go(trained):
 
 def test_finetune_gives_every_score_before_and_after_with_progress_and_no_noise(trained):
     rows = [
-        line for line in trained.out.splitlines() if re.match("  (Perplexity on|True|Picks|Replies)", line)
+        line
+        for line in trained.out.splitlines()
+        if re.match("  (Perplexity on|True|Nats|Picks|Replies)", line)
     ]
-    assert len(rows) == 6
+    assert len(rows) == 7
     assert all(re.search(r"[\d%] before +[\d.,]+%? after", row) for row in rows)
     assert trained.err.startswith("Loading")
     assert trained.err.count("Ranking replies: 0 of 20") == 2
@@ -197,6 +199,7 @@ def test_score_tells_a_trained_bot_from_its_base(trained):
     assert len(after["examples"]) == 5
     assert before["before"] is None
     assert after["before"]["follows_message"] < 0.7 < 0.95 < after["follows_message"]
+    assert after["before"]["message_gain"] < 0.5 < 3 < after["message_gain"]
     assert after["before"]["perplexity"] > 100
     assert {"perplexity", "follows_message", "hits_at_1"}.isdisjoint(after["within_noise"])
     assert score(trained.bot, trained.unseen) == after

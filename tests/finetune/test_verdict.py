@@ -11,13 +11,14 @@ ALIKE, GAINED = [30.0, 40.0], [25.0, 33.0]
 AT_CHANCE, GOOD, BETTER = [0.0, 1.0], [1.0, 0.6], [1.0, 0.9]
 
 
-def compared(nats, fits_before, fits_after, replies=40):
-    def scores(nats, fits):
+def compared(nats, fits_before, fits_after, replies=40, gain_after=4.0):
+    def scores(nats, fits, gain):
         each = {name: [] for name in ("hits_at_1", "stopped", "repeated", "copied")}
         each |= {"perplexity": (nats * replies)[:replies], "follows_message": (fits * replies)[:replies]}
+        each["message_gain"] = [gain] * replies
         return ModelScores(sum(nats), each, 20, [])
 
-    before, after = scores(ALIKE, fits_before), scores(nats, fits_after)
+    before, after = scores(ALIKE, fits_before, 4.0), scores(nats, fits_after, gain_after)
     return Comparison(before.perplexity, after.perplexity, True, before, after)
 
 
@@ -27,6 +28,7 @@ def compared(nats, fits_before, fits_after, replies=40):
         (compared(GAINED, GOOD, BETTER), "also learned to answer", "noise"),
         (compared(GAINED, GOOD, GOOD[::-1]), "any gain there is within noise", "also learned"),
         (compared(GAINED, BETTER, GOOD), "follows the message less", "also learned"),
+        (compared(GAINED, GOOD, GOOD, gain_after=2.0), "follows the message less", "noise"),
         (compared(GAINED, AT_CHANCE, AT_CHANCE), "no sign that it answers", "also learned"),
         (compared([0.0, 66.0], GOOD, GOOD), "perplexity is within noise", "manner"),
         (compared([0.0, 74.0], GOOD, GOOD), "perplexity is within noise", "worse"),
@@ -46,6 +48,7 @@ def test_table_marks_the_changes_that_are_within_noise():
     assert [row[1:] for row in measures(compared(GAINED, GOOD, GOOD[::-1]))] == [
         ("70.0 before", "58.0 after", ""),
         ("80% before", "80% after", "within noise, on 40 replies, chance is 50%"),
+        ("4.0 before", "4.0 after", "within noise, on 40 replies"),
     ]
 
 

@@ -13,8 +13,11 @@ from hf_trainkit._chats.speakers import USER
 from hf_trainkit._chats.threads import Cast, Drop, Thread
 
 _COLUMNS = ("text", "conversation", "conversations", "dialogue", "dialog", "chat", "content", "chosen")
-_MARKS = (re.compile(r"### ?(Human|User|Assistant|System) ?:"), re.compile(r"(?:\A|\n\n)(Human|Assistant):"))
-_OPENING = re.compile(r"### ?(?:Human|User) ?:|(?:\A|\n\n|\")Human:")
+_MARKS = (
+    re.compile(r"###\s?(Human|User|Assistant|System)\s?:"),
+    re.compile(r"(?:\A|\n\n)(Human|Assistant):"),
+)
+_OPENING = re.compile(r"###\s?(?:Human|User)\s?:|(?:\A|\n\n|\")Human:")
 
 
 def _column(names: list[str], document: Document) -> str | None:

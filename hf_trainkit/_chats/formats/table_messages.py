@@ -37,7 +37,9 @@ def read_messages(document: Document, table: Table) -> list[Thread]:
         return name.lower() if role_named(name) else spellings.setdefault(name.casefold(), name)
 
     directions = [cell.lower() for cell in table.peek("direction")]
-    marks = {"1", "true", "yes"} if column_name(table.title("direction")) in _FLAGS else _OUTGOING
+    # pandas writes 1.0 once a column has an empty cell.
+    yes = {"1", "true", "yes"} | ({"1.0"} if document.options.rules > Rules.RELEASE_0_2 else set())
+    marks = yes if column_name(table.title("direction")) in _FLAGS else _OUTGOING
     outgoing = [cell in marks for cell in directions]
     if any(outgoing):
         table.take("direction")
