@@ -1,5 +1,6 @@
 """What a run shows and notes while it trains."""
 
+import logging
 import math
 import sys
 import time
@@ -23,7 +24,7 @@ from hf_trainkit._dialogue.generation import Reply
 from hf_trainkit._dialogue.sample_replies import SampleRepliesCallback
 from hf_trainkit._finetune.checkpoint_files import choose_best_among
 from hf_trainkit._finetune.manifest import OWNER
-from hf_trainkit._finetune.terminal import hiding
+from hf_trainkit._finetune.terminal import filtering, hiding
 from hf_trainkit._text import counted
 from hf_trainkit._trainer.ranks import is_main_process
 from hf_trainkit._trainer.stored import stored_state
@@ -130,9 +131,13 @@ class MaskedSampleReplies(SampleRepliesCallback):
         return [reply._replace(text=redact(reply.text)) for reply in super()._generate(trainer, **options)]
 
     def _show(self, replies: list[Reply], trainer: Trainer) -> None:
-        # The closing summary has the replies of the finished bot.
-        is_last = trainer.state.global_step >= trainer.state.max_steps
-        with hiding(SampleRepliesCallback.__module__, *["Sample replies at step"] * is_last):
+        def shorten_the_last(record: logging.LogRecord) -> bool:
+            """Only their count is news, as the closing summary has the replies of the finished bot."""
+            if trainer.state.global_step >= trainer.state.max_steps:
+                record.msg, record.args = record.getMessage().partition("\n  you> ")[0], ()
+            return True
+
+        with filtering(SampleRepliesCallback.__module__, shorten_the_last):
             super()._show(replies, trainer)
 
 

@@ -4,8 +4,8 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -31,18 +31,18 @@ def with_progress(items: Collection[T], title: str) -> Iterator[T]:
 
 
 @contextmanager
-def hiding(logger_name: str, *phrases: str) -> Iterator[None]:
-    """Leave out the messages of this logger that hold one of the phrases."""
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return not any(phrase in record.getMessage() for phrase in phrases)
-
+def filtering(logger_name: str, is_wanted: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
     logger = logging.getLogger(logger_name)
     logger.addFilter(is_wanted)
     try:
         yield
     finally:
         logger.removeFilter(is_wanted)
+
+
+def hiding(logger_name: str, *phrases: str) -> AbstractContextManager[None]:
+    """Leave out the messages of this logger that hold one of the phrases."""
+    return filtering(logger_name, lambda record: not any(phrase in record.getMessage() for phrase in phrases))
 
 
 @contextmanager

@@ -122,8 +122,9 @@ def test_a_bot_of_replies_drawn_at_random_is_not_said_to_answer(trained, tmp_pat
     flags = ["--learning_rate=0.01", "--per_device_train_batch_size=16", "--max_steps=40", "--eval_steps=40"]
     result = call("finetune", data, "--model", trained.base, "--output_dir", tmp_path / "bot", *flags)
     assert "learned the manner of these chats. There is no sign that it answers" in result.words
-    assert "Sample replies at step 0" in caplog.text
-    assert "Sample replies at step 40" not in caplog.text
+    samples = [message for message in caplog.messages if message.startswith("Sample replies")]
+    assert ["you> " in message for message in samples] == [True, False]
+    assert "you> " in result.out
 
 
 def test_score_goes_on_without_a_base_that_is_gone_or_was_replaced(trained, tmp_path, caplog):
