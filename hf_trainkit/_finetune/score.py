@@ -101,7 +101,7 @@ class Exam:
 def _nats_of_replies(model: Any, rows: Dataset) -> tuple[list[float], int]:
     """Return what each run of supervised tokens costs, and the number of those tokens."""
     nats, tokens = [], 0
-    for row in with_progress(rows, "Perplexity"):
+    for row in with_progress(rows, "Predicting replies"):
         supervised = [position for position, label in enumerate(row["labels"]) if label != IGNORED]
         log_probs = token_log_probs(model, row["input_ids"], supervised)
         starts = (np.flatnonzero(np.diff(supervised) > 1) + 1).tolist()
