@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from hf_trainkit._recommended.callbacks import recommended_callbacks
     from hf_trainkit._report.page import write_report
     from hf_trainkit._report.plot import plot_curves
+    from hf_trainkit._rows.callback import RowLossCallback
+    from hf_trainkit._rows.ranking import worst_rows
 
 __version__ = "0.3.0.dev0"
 
@@ -47,6 +49,7 @@ __all__ = [
     "LengthLimit",
     "LossTermsCallback",
     "PaddingFreeCallback",
+    "RowLossCallback",
     "SampleRepliesCallback",
     "SequenceLengthError",
     "SequenceLengthGuardCallback",
@@ -61,6 +64,7 @@ __all__ = [
     "recommended_callbacks",
     "setup_dialogue",
     "show_batch",
+    "worst_rows",
     "write_report",
 ]
 
@@ -76,6 +80,7 @@ _HOMES = {
     "LengthLimit": "_length.limit",
     "LossTermsCallback": "_curves.loss_terms",
     "PaddingFreeCallback": "_fast.callback",
+    "RowLossCallback": "_rows.callback",
     "SampleRepliesCallback": "_dialogue.sample_replies",
     "SequenceLengthError": "_length.errors",
     "SequenceLengthGuardCallback": "_length.callback",
@@ -90,6 +95,7 @@ _HOMES = {
     "recommended_callbacks": "_recommended.callbacks",
     "setup_dialogue": "_dialogue.setup",
     "show_batch": "_health.show_batch",
+    "worst_rows": "_rows.ranking",
     "write_report": "_report.page",
 }
 

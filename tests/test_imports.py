@@ -14,7 +14,7 @@ BASE = {"_errors", "_files", "_log", "_text"}
 FLOORS = [
     {"_history", "_trainer"},
     {"_data", "_sinks"},
-    {"_chats", "_curves", "_dialogue", "_fast", "_generation", "_health", "_length", "_report"},
+    {"_chats", "_curves", "_dialogue", "_fast", "_generation", "_health", "_length", "_report", "_rows"},
     {"_finetune", "_recommended"},
     {"_cli"},
 ]
@@ -22,6 +22,7 @@ DOORS = {
     "_curves": {"_report.page"},
     "_dialogue": {"_fast.callback", "_length.limit"},
     "_generation": {"_length.limit"},
+    "_health": {"_rows.spikes"},
     "_report": {"_health.diagnose", "_health.finding"},
 }
 PARTS = set().union(*FLOORS)
@@ -73,7 +74,7 @@ def test_every_folder_has_a_place_in_the_order():
         (["-m", "hf_trainkit", "--help"], HEAVY),
         (["-c", "from hf_trainkit._cli import chat, demo, finetune, prepare, score"], HEAVY),
         (
-            ["-c", "from hf_trainkit import diagnose, plot_curves, read_chats, write_report"],
+            ["-c", "from hf_trainkit import diagnose, plot_curves, read_chats, worst_rows, write_report"],
             {"torch", "transformers"},
         ),
     ],

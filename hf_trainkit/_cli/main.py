@@ -21,6 +21,7 @@ COMMANDS = {
     "report": "write one page about a run, or compare several",
     "plot": "draw a run's train and eval curves",
     "doctor": "say what is wrong with a run",
+    "rows": "show the rows with the worst loss",
     "backfill": "write combined TensorBoard curves for a finished run",
 }
 BAD_INPUT = 2

@@ -2,10 +2,11 @@
 
 import copy
 import time
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import torch
 from transformers import BatchEncoding, BatchFeature
@@ -59,3 +60,13 @@ def stored_blocks(
         block, indices = indices[:size], indices[size:]
         yield (table := view[block.start : block.stop] if block.step == 1 else view[list(block)])
         size = min(4 * size, _STORED_BLOCK_ROWS) if table.nbytes < 2**20 else size
+
+
+def number_per_row(
+    dataset: datasets.Dataset, column: str, number: Callable[[pa.Array], pa.Array]
+) -> np.ndarray:
+    """Turn a stored column into small whole numbers, in the order that `shuffle` or `select` has left."""
+    parts = (number(chunk).to_numpy() for chunk in dataset.data.column(column).chunks)
+    small = [part.astype(np.min_scalar_type(part.max(initial=0))) for part in parts]
+    numbers = np.concatenate([np.empty(0, np.uint8), *small])
+    return numbers if dataset._indices is None else numbers[dataset._indices.column(0).to_numpy()]

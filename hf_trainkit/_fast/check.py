@@ -133,8 +133,8 @@ class Check:
 
         def run(forward: Call, filler: float) -> _Result:
             fast = prepare(filler)
-            hidden, output = fast._replace(finish=None).run(partial(self._watched, forward))
-            return _Result(hidden, fast.finish(output) if fast.finish else output)
+            hidden, output = fast._replace(head=None).run(partial(self._watched, forward))
+            return _Result(hidden, fast.head.finish(output) if fast.head else output)
 
         def values(result: _Result) -> list[torch.Tensor]:
             return _compared(result, expected.output, positions, route.objective, head)

@@ -114,14 +114,16 @@ class Affine(torch.autograd.Function):
 
 
 class HeadLoss(torch.autograd.Function):
-    """The summed cross-entropy of `hidden @ weight.T`, a slice of the vocabulary at a time.
+    """The summed cross-entropy of `hidden @ weight.T` and each token's, a slice of the vocabulary at a time.
 
     The stock loss holds logits, log-probabilities and the gradients of both. This keeps one
     copy: the exponentials, from which the gradient is a product away.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.width = max(256, _LOGITS_PER_SLICE // len(hidden) // 256 * 256)
         exponentials, peaks, log_sums = [], [], []
         for words in weight.split(ctx.width):
@@ -134,10 +136,12 @@ class HeadLoss(torch.autograd.Function):
         # A slice's exponentials times its column of shares are its probabilities.
         shares = (torch.cat(peaks, 1) - log_total).exp()
         ctx.save_for_backward(hidden, weight, targets, shares, *exponentials)
-        return (log_total[:, 0] - (hidden * weight[targets]).sum(1)).sum()
+        losses = log_total[:, 0] - (hidden * weight[targets]).sum(1)
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor, _: object) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, targets, shares, *exponentials = ctx.saved_tensors
         if torch.is_grad_enabled():
             return twice_differentiable(ctx, stock_head_loss, (hidden, weight, targets), grad)

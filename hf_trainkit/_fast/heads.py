@@ -9,6 +9,7 @@ from hf_trainkit._fast import cpu_kernels
 from hf_trainkit._fast.packing import spread, to_device
 from hf_trainkit._fast.parts import Parts, Swaps, computing_dtype
 from hf_trainkit._fast.positions import Objective, Positions
+from hf_trainkit._trainer.events import SupervisedTokens
 from hf_trainkit._trainer.labels import IGNORED
 
 _LOGITS_PER_CHUNK = 2**26
@@ -31,6 +32,7 @@ class SupervisedHead:
         self._head: Any = parts.head
         self._forward, self._shape = self._head.forward, positions.predicting.shape
         self.count = len(positions.targets)
+        self._losses: torch.Tensor | None = None
         places = positions.predicting.flatten().nonzero()[:, 0]
         # One more token, with no label, is what a loss that shifts the labels drops.
         self._places = to_device(torch.cat([places, places[:1]]), device)
@@ -51,6 +53,10 @@ class SupervisedHead:
 
     def finish(self, output: Any) -> Any:
         return output
+
+    def supervised(self) -> SupervisedTokens:
+        """Return what the pass has scored, since its logits no longer show each row's share of the loss."""
+        return SupervisedTokens(self._targets[:-1], self._losses)
 
     def _select(self, hidden: torch.Tensor) -> torch.Tensor:
         return hidden.flatten(0, 1).index_select(0, self._places)
@@ -91,10 +97,12 @@ class FusedHead(SupervisedHead):
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden, weight, targets = self._select(hidden)[:-1], self._head.weight, self._targets[:-1]
         if cpu_kernels.apply_to(hidden):
-            self._total = cpu_kernels.HeadLoss.apply(hidden, weight, targets)
+            self._total, self._losses = cpu_kernels.HeadLoss.apply(hidden, weight, targets)
         else:
             hidden = hidden.to(computing_dtype(weight))
-            self._total = ChunkedLoss.apply(hidden, weight, targets, torch.is_grad_enabled())
+            self._total, self._losses = ChunkedLoss.apply(
+                hidden, weight, targets, torch.is_grad_enabled(), True
+            )
         with torch.no_grad():
             self._sample = self._forward(hidden[None, :_SAMPLED_TOKENS])
         if self._is_check:  # Any other use of the logits then shows in the loss.
@@ -117,23 +125,29 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, with_gradients: bool
-    ) -> torch.Tensor:
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        with_gradients: bool,
+        with_tokens: bool = False,  # whether each token's loss is returned too
+    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         words = len(weight)
         # Only this working copy is padded: more rows in the model itself would change its softmax.
         aligned = weight.to(hidden.dtype)
         aligned = functional.pad(aligned, (0, 0, 0, -words % _ALIGNMENT)) if words % 8 else aligned
         size = max(_LOGITS_PER_CHUNK // len(aligned) // _ALIGNMENT, 1) * _ALIGNMENT
-        total, for_hidden, for_weight = hidden.new_zeros((), dtype=torch.float32), [], None
+        of_chunks, for_hidden, for_weight = [], [], None
         for chunk, wanted in zip(hidden.split(size), targets.split(size), strict=True):
             logits = chunk @ aligned.T
             if len(aligned) > words:
                 logits[:, words:] = -torch.inf
             log_shares = logits.log_softmax(1, dtype=torch.float32)
-            total += functional.nll_loss(log_shares, wanted, reduction="sum")
+            of_chunks.append(functional.nll_loss(log_shares, wanted, reduction="none"))
             if not with_gradients:
                 continue
-            errors = log_shares.exp_().scatter_add_(1, wanted[:, None], total.new_full((len(chunk), 1), -1))
+            minus_one = log_shares.new_full((len(chunk), 1), -1)
+            errors = log_shares.exp_().scatter_add_(1, wanted[:, None], minus_one)
             errors = logits.copy_(errors)
             for_hidden.append(errors @ aligned)
             if ctx.needs_input_grad[1]:
@@ -142,11 +156,13 @@ class ChunkedLoss(torch.autograd.Function):
         if with_gradients:
             for_weight = None if for_weight is None else for_weight[:words].to(weight.dtype)
             ctx.save_for_backward(torch.cat(for_hidden), for_weight, hidden, weight, targets)
-        return total
+        losses = torch.cat(of_chunks)
+        ctx.mark_non_differentiable(losses)
+        return (losses.sum(), losses) if with_tokens else losses.sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor, _: object = None) -> tuple[torch.Tensor | None, ...]:
         for_hidden, for_weight, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
             return cpu_kernels.twice_differentiable(ctx, cpu_kernels.stock_head_loss, tuple(inputs), grad)
-        return for_hidden.float() * grad, None if for_weight is None else for_weight * grad, None, None
+        return for_hidden.float() * grad, None if for_weight is None else for_weight * grad, None, None, None

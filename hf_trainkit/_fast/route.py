@@ -51,12 +51,12 @@ class Pass(NamedTuple):
     logits: int
     padded_logits: int
     padding: Padding
-    finish: Call | None = None
+    head: heads.SupervisedHead | None = None
 
     def run(self, forward: Call) -> Any:
         with standing_in(self.swaps):
             output = forward(**self.inputs)
-        return self.finish(output) if self.finish else output
+        return self.head.finish(output) if self.head else output
 
 
 @dataclass
@@ -129,13 +129,13 @@ class Route:
                 swaps = merged(swaps, {part: {"num_key_value_groups": 1} for part in parts.sharing_keys})
             if self.objective.is_shifted and not self.wants_few_shapes:
                 swaps = merged(swaps, last_feed_forward(parts.blocks, packing, positions.predicting, swaps))
-        logits, finish = positions.predicting.numel(), None
+        whole, stand_in = positions.predicting.numel(), None
         if head is not Head.WHOLE:
             stand_in = self._head(head)(parts, positions, self.objective, self.device, is_check=bool(filler))
             swaps, inputs = merged(swaps, stand_in.swaps()), stand_in.inputs(inputs)
-            logits, finish = stand_in.count, stand_in.finish
         swaps = swaps if self.is_compiled else through_checkpoints(swaps, parts)
-        return Pass(inputs, swaps, computed, logits, positions.predicting.numel(), positions.padding, finish)
+        logits = stand_in.count if stand_in else whole
+        return Pass(inputs, swaps, computed, logits, whole, positions.padding, stand_in)
 
     @property
     def wants_few_shapes(self) -> bool:

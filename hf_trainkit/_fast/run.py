@@ -17,6 +17,8 @@ from hf_trainkit._fast.positions import Objective
 from hf_trainkit._fast.route import Body, Head, Pass, Route, padded_size
 from hf_trainkit._fast.timing import Timing
 from hf_trainkit._log import note_swallowed
+from hf_trainkit._trainer.events import SupervisedTokens
+from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.model import model_of, without_wrappers
 from hf_trainkit._trainer.swapping import swapped
 from hf_trainkit._trainer.warn_once import WarnOnce
@@ -145,7 +147,10 @@ class FastRun:
         route = self.engines[name].route
         try:
             with _any_sizes() if route and route.is_compiled else nullcontext():
-                return fast.run(module._call_impl)
+                output = fast.run(module._call_impl)
+            if fast.head:
+                Hooks.of(trainer).notes[SupervisedTokens] = fast.head.supervised()
+            return output
         except Exception as error:
             # A second pass through FSDP or DDP on one rank alone would leave the ranks out of step.
             is_collective = trainer.is_fsdp_enabled or (

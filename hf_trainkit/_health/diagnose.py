@@ -63,7 +63,9 @@ def _examine(run: Run | None, record: Examination | None, trainer: Any = None) -
 
     if run and run.history:
         codes = {*found, *(finding.code for finding in new)}
-        course = Course(run.meaning, run.last_step, run.max_steps, run.output_dir, found=codes)
+        course = Course(
+            run.meaning, run.last_step, run.max_steps, run.output_dir, found=codes, states=run.callback_states
+        )
         # The records of release 0.1 list no checks. Its callback had probes for these three.
         watched = known.checked or (
             ("zero-learning-rate", "weights-not-updating", "label-leak") if record else ()

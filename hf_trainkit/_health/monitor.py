@@ -222,6 +222,7 @@ class Monitor:
                 awaits_evaluation=will_evaluate and self._first_batches.is_in_order,
                 passed=set(run.tally.checked) - found,
                 found=found,
+                states=vars(run.state)["stateful_callbacks"],
             )
             if not measured:
                 return plain

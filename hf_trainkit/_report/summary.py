@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hf_trainkit._health.finding import Examination, has_faults
 from hf_trainkit._history import time_spent
+from hf_trainkit._history.confusion import Confusion, stored_confusions
 from hf_trainkit._history.importance import class_scores, leading_metrics
 from hf_trainkit._history.points import as_number, evaluation_prefix, is_closing_summary
 from hf_trainkit._history.run import checkpoint_steps
@@ -134,6 +135,11 @@ class Summary:
             rows.sort(key=lambda row: _rank(row[1][0], step))
             tables.append(ClassTable(split, step, scores, rows))
         return tables
+
+    @property
+    def confusions(self) -> list[Confusion]:
+        found = stored_confusions(self.shown.stored("rows"))
+        return [each._replace(split=self.shown.public(str(each.split))) for each in found]
 
     @cached_property
     def time(self) -> TimeSpent:

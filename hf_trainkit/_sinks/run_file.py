@@ -21,7 +21,7 @@ from hf_trainkit._trainer.run import run_folder
 from hf_trainkit._trainer.stored import STATE_KEY, stored_state
 from hf_trainkit._trainer.warn_once import WarnOnce
 
-_SHARED_STATES = ("version", "health", "tensorboard", settings.OWNER, status.OWNER, time_spent.OWNER)
+_SHARED_STATES = ("version", "health", "rows", "tensorboard", settings.OWNER, status.OWNER, time_spent.OWNER)
 
 
 def note_settings(trainer: Trainer) -> None:

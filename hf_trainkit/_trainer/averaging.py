@@ -16,7 +16,8 @@ def rows_that_count(trainer: Trainer) -> int:
     size, loading = trainer.args.eval_batch_size, trainer.accelerator.gradient_state
     if isinstance(loading.active_dataloader, SideLoader):
         return loading.active_dataloader.rows
-    if loading.end_of_dataloader and loading.remainder > 0:
+    keeps_repeats = trainer.gather_function == trainer.accelerator.gather  # as Seq2SeqTrainer does
+    if loading.end_of_dataloader and loading.remainder > 0 and not keeps_repeats:
         return min(max(loading.remainder - size * trainer.args.process_index, 0), size)
     return size
 

@@ -19,6 +19,13 @@ class Phase(Enum):
     REFERENCE_STEP = auto()  # TRL scores a batch with its reference model, before training
 
 
+class SupervisedTokens(NamedTuple):
+    """Left in `Hooks.notes` by a pass whose logits are one row, of only the tokens that have a label."""
+
+    targets: torch.Tensor
+    losses: torch.Tensor | None = None  # where even those logits were never whole
+
+
 class Batch(NamedTuple):
     """One batch, between its forward and its backward pass."""
 
@@ -26,6 +33,7 @@ class Batch(NamedTuple):
     outputs: Any  # None if the model was not called in the usual way
     loss: torch.Tensor
     num_items: Any = None  # the step's number of targets, where Trainer hands one to the loss
+    supervised: SupervisedTokens | None = None
 
     def loss_value(self) -> float:
         """Return the mean of the devices' losses. This waits for the device."""
@@ -46,6 +54,9 @@ class Events(TrainerCallback):
 
     def _on_loader(self, trainer: Trainer, loader: Any, split: str) -> None:
         """A loader was built. This may come on one rank alone."""
+
+    def _on_drawn(self, trainer: Trainer, batch: Any, is_training: bool) -> None:
+        """A batch has left its loader, and no other event has seen it yet."""
 
     def _on_batches(self, trainer: Trainer, batches: list[Any], began: float, waited: float) -> None:
         """A step's batches were drawn. `began` is a perf_counter time, and `waited` the loader's seconds."""

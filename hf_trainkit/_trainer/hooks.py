@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from time import perf_counter
 from typing import Any, SupportsIndex
 
@@ -16,7 +17,7 @@ from transformers import Trainer
 from transformers.trainer_utils import default_compute_objective
 
 from hf_trainkit._trainer.console import off_console
-from hf_trainkit._trainer.events import Batch, Events, Phase, callbacks_of
+from hf_trainkit._trainer.events import Batch, Events, Phase, SupervisedTokens, callbacks_of
 from hf_trainkit._trainer.host_copies import LoadedBatches
 from hf_trainkit._trainer.known import is_known
 from hf_trainkit._trainer.lockstep import FirstPassInLockstep, Lockstep
@@ -196,10 +197,13 @@ def _evaluate(
 def _step(
     phase: Phase, trainer: Trainer, subscribers: list[Events], step: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if phase is Phase.PREDICTION_STEP and (args[2] if len(args) > 2 else kwargs.get("prediction_loss_only")):
-        phase = Phase.LOSS_ONLY_STEP
-    for subscriber in subscribers if phase in (Phase.PREDICTION_STEP, Phase.LOSS_ONLY_STEP) else ():
-        subscriber._on_prediction_batch(trainer, args[1] if len(args) > 1 else kwargs.get("inputs"))
+    if phase is Phase.PREDICTION_STEP:
+        given = dict(zip(("model", "inputs", "prediction_loss_only"), args, strict=False)) | kwargs
+        phase = Phase.LOSS_ONLY_STEP if given.get("prediction_loss_only") else phase
+        for subscriber in subscribers:
+            subscriber._on_drawn(trainer, given.get("inputs"), False)
+        for subscriber in subscribers:
+            subscriber._on_prediction_batch(trainer, given.get("inputs"))
     with Hooks.of(trainer)._in_phase(phase), ExitStack() as contexts:
         for subscriber in subscribers:
             contexts.enter_context(subscriber._around_step(trainer))
@@ -243,6 +247,8 @@ def _fetch(
         lockstep = _lockstep(trainer, subscribers, trainer.callback_handler.train_dataloader)
         epoch_iterator = iter(lockstep.one_step(epoch_iterator, num_batches))
     fetched = fetch(epoch_iterator, num_batches, *args, **kwargs)
+    for subscriber, batch in product(subscribers, fetched[0]):
+        subscriber._on_drawn(trainer, batch, True)
     for subscriber in subscribers:
         subscriber._on_batches(trainer, fetched[0], began, timed.seconds)
     return fetched
@@ -262,6 +268,7 @@ def _compute_loss(
     given = dict(zip(("model", "inputs", "return_outputs"), args, strict=False)) | kwargs
     model, inputs = given.get("model"), given.get("inputs")
     inputs = dict(inputs) if isinstance(inputs, Mapping) else {}  # compute_loss may pop the labels
+    Hooks.of(trainer).notes.pop(SupervisedTokens, None)  # of a pass outside compute_loss
     with ExitStack() as contexts:
         if isinstance(model, torch.nn.Module):
             for subscriber in subscribers:
@@ -272,8 +279,9 @@ def _compute_loss(
         outputs = contexts.enter_context(_outputs_of(model)) if watchers else []
         result = compute(*args, **kwargs)
     loss = result[0] if isinstance(result, tuple) else result
+    items, supervised = given.get("num_items_in_batch"), Hooks.of(trainer).notes.pop(SupervisedTokens, None)
     for watcher in watchers if isinstance(loss, torch.Tensor) else ():
-        watcher(Batch(inputs, outputs[0] if outputs else None, loss, given.get("num_items_in_batch")))
+        watcher(Batch(inputs, outputs[0] if outputs else None, loss, items, supervised))
     return result
 
 
@@ -361,7 +369,7 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
     "get_test_dataloader": (partial(_build_loader, "test"), "_on_loader"),
     "evaluate": (_evaluate, "_before_evaluation"),
     "training_step": (partial(_step, Phase.TRAINING_STEP), "_around_step"),
-    "prediction_step": (partial(_step, Phase.PREDICTION_STEP), "_around_step", "_on_prediction_batch"),
+    "prediction_step": (partial(_step, Phase.PREDICTION_STEP), "_around_step", "_on_drawn", "_on_prediction_batch"),
     "compute_ref_log_probs": (partial(_step, Phase.REFERENCE_STEP), "_around_step"),
     "evaluation_loop": (
         _evaluation_loop,
@@ -370,7 +378,7 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
         "_evaluation_logs",
         "_loader_errors",
     ),
-    "get_batch_samples": (_fetch, "_on_batches", "_loader_errors", "_reads_batches_on_host"),
+    "get_batch_samples": (_fetch, "_on_drawn", "_on_batches", "_loader_errors", "_reads_batches_on_host"),
     "compute_loss": (_compute_loss, "_around_loss", "_loss_watcher"),
     "_maybe_log_save_evaluate": (_log_evaluate_save, "_before_logging", "_training_logs"),
     "log": (_log, "_training_logs", "_evaluation_logs"),

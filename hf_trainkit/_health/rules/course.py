@@ -1,12 +1,12 @@
 """The evidence that rules judge: a run's history so far, and what a live run has measured beside it."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hf_trainkit._health.check import DoesNotApply, HealthCheck, Problem, Skip, When
 from hf_trainkit._history.history import History
@@ -50,6 +50,7 @@ class Course:
     max_steps: int | None
     folder: Path
     split: str | None = None  # the one eval set to judge, in place of all
+    states: Mapping[str, Any] | None = None  # what the callbacks keep in a checkpoint
     sampled_loss: Series | None = None
     zero_rate_steps: Sequence[int] | None = None  # the latest updates, if none had a rate above 0
     fit: Fit | None = None

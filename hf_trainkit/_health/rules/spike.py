@@ -41,11 +41,12 @@ def loss_spike(course: Course) -> Problem | None:
         f"The training loss jumped from about {first.level:.4g} to {first.peak:.4g}; "
         f"it usually moves by {first.noise:.2g} between logs. It {_outcome(first, loss)}."
     )
+    evidence += _rows_of(course, first, loss)
     if last is not first:
         evidence += (
             f" {counted(len(spikes) - 1, 'more spike')} followed, "
             f"the last to {last.peak:.4g} at step {last.step:,}, which {_outcome(last, loss)}."
-        )
+        ) + _rows_of(course, last, loss)
     return Problem(evidence, _fix(course, last), first.step)
 
 
@@ -95,6 +96,14 @@ def _measured(loss: Series) -> Series:
 
 def _start(loss: Series) -> float:
     return next((abs(value) for value in loss.values if math.isfinite(value)), 0.0)
+
+
+def _rows_of(course: Course, spike: _Spike, loss: Series) -> str:
+    from hf_trainkit._rows.spikes import rows_behind  # which loads Arrow
+
+    log_before = loss.steps[loss.steps.index(spike.step) - 1]
+    steps = range(log_before + 1, spike.step + 1)
+    return rows_behind(course.folder, course.states or {}, steps, spike.level)
 
 
 def _outcome(spike: _Spike, loss: Series) -> str:

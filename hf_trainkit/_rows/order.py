@@ -1,0 +1,182 @@
+"""Which rows of its dataset each batch holds. The loader's sampler knows, so no id column is needed."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import datasets
+import numpy as np
+import pyarrow.compute as pc
+import torch
+from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.state import GradientState
+from transformers import Trainer
+from transformers.trainer_utils import has_length
+
+from hf_trainkit._data.batches import is_stock_collator
+from hf_trainkit._data.rows import is_stored, is_stream, number_per_row
+from hf_trainkit._trainer.host_copies import on_host
+from hf_trainkit._trainer.loaders import torch_loader
+from hf_trainkit._trainer.methods import only_libraries_define
+from hf_trainkit._trainer.sharding import splits_forward_pass
+
+_COMPARED_BATCHES = 4
+
+
+class RowsHidden(Exception):
+    """The rows cannot be told apart. The message completes "..., because"."""
+
+
+class Drawn(NamedTuple):
+    """What is known of a batch's rows before the model has seen it."""
+
+    indices: np.ndarray | None  # None in a stream
+    documents: np.ndarray | None = None  # in each row, where TRL has packed several into one
+    first_place: int = 0  # in a stream, of the rows that all ranks draw at this moment
+    most_rows: int = 0
+    groups: list[str | None] | None = None
+
+    def rows(self, count: int, rank: int) -> np.ndarray:
+        if self.indices is None and count <= self.most_rows:
+            return self.first_place + rank * count + np.arange(count)
+        if self.indices is None or len(self.indices) != count:
+            raise RowsHidden("the collator joins, splits or drops rows")
+        return self.indices
+
+
+class Order:
+    """Follows Trainer's passes over one loader. Others may read that loader too, and are not followed."""
+
+    def __init__(self, trainer: Trainer, loader: Any, dataset: Any) -> None:
+        inner = torch_loader(loader)
+        if inner is None:
+            raise RowsHidden("the batches do not come from a torch DataLoader")
+        if reason := _obstacle(trainer, loader, inner):
+            raise RowsHidden(reason)
+        self._tap, self._indices, self._ranks = None, deque[np.ndarray](), trainer.args.world_size
+        self._drawn = self._skipped = 0
+        # A subclass may have built the loader from other rows than these.
+        is_same = has_length(dataset) and has_length(inner.dataset) and len(dataset) == len(inner.dataset)  # type: ignore[arg-type]
+        self._stored = dataset if is_same and is_stored(dataset) else None
+        self._to_compare = 0 if is_stock_collator(trainer.data_collator) else _COMPARED_BATCHES
+        is_packed = (
+            is_same and isinstance(dataset, datasets.Dataset) and "seq_lengths" in dataset.column_names
+        )
+        self._documents = number_per_row(dataset, "seq_lengths", pc.list_value_length) if is_packed else None
+        is_split = trainer.accelerator.split_batches and isinstance(loader, DataLoaderDispatcher)
+        self._batch_size = (inner.batch_size or 1) // (self._ranks if is_split else 1)
+        if not is_stream(inner.dataset):
+            # The tap stays, since persistent workers hold on to the sampler of their first pass.
+            sampler = inner.batch_sampler
+            self._tap = vars(inner)["batch_sampler"] = sampler if type(sampler) is _Tap else _Tap(sampler)
+
+    def begin_pass(self) -> None:
+        self._drawn = 0
+        if self._tap is not None:
+            vars(self._tap).update(is_listening=True, latest=deque())
+
+    def draw(self, batch: Any) -> Drawn:
+        """Call this for each batch of the pass, in order."""
+        if not self._drawn:
+            self._skipped = getattr(GradientState().active_dataloader, "skip_batches", 0)
+            if self._tap is not None:  # The latest pass is the one that has just given this batch.
+                self._indices = self._tap.latest
+                vars(self._tap).update(is_listening=False)
+        self._drawn += 1
+        if self._tap is None:
+            first = (self._skipped + self._drawn - 1) * self._batch_size * self._ranks
+            return Drawn(None, first_place=first, most_rows=self._batch_size)
+        if not self._indices or not len(indices := self._indices.popleft()):
+            raise RowsHidden("the loader's sampler does not give the numbers of a batch's rows")
+        if self._stored is not None and self._to_compare and isinstance(batch, Mapping):
+            self._to_compare -= 1
+            if _is_reordered([self._stored[index] for index in indices.tolist()], batch):
+                raise RowsHidden("the collator changes the order of a batch's rows")
+        return Drawn(indices, None if self._documents is None else self._documents[indices])
+
+
+def _obstacle(trainer: Trainer, loader: Any, inner: torch.utils.data.DataLoader) -> str | None:
+    if splits_forward_pass(trainer) and not trainer.is_deepspeed_enabled:
+        return "it does not work under XLA, or tensor, context or sequence parallelism"
+    if getattr(loader, "use_stateful_dataloader", False):
+        return "a stateful loader saves its sampler, which must stay as it is"
+    if inner.num_workers and not getattr(inner, "in_order", True):
+        return "the workers deliver their batches in any order. Set dataloader_in_order=True"
+    if trainer.state.global_step and hasattr(trainer, "get_resumed_dataloader"):
+        is_training = loader is trainer.callback_handler.train_dataloader
+        if is_training and not only_libraries_define(trainer, "get_resumed_dataloader"):
+            return "the Trainer has its own way to skip batches when it resumes"
+    if inner.batch_sampler is None:
+        return "the dataset makes its own batches"
+    is_dispatched = isinstance(loader, DataLoaderDispatcher) and trainer.args.world_size > 1
+    if is_dispatched and not is_stream(inner.dataset):
+        return "only one rank knows which rows it has loaded. Leave dispatch_batches unset"
+    return None
+
+
+def _is_reordered(rows: list[Any], batch: Mapping[str, Any]) -> bool:
+    """Return whether the batch has the stored rows' tokens or labels, but in another order."""
+    mask = batch.get("attention_mask")
+    for stored_name, name in (("input_ids", "input_ids"), ("labels", "labels"), ("label", "labels")):
+        cells = batch.get(name)
+        if isinstance(cells, torch.Tensor) and isinstance(rows[0], Mapping) and stored_name in rows[0]:
+            cells = on_host(cells)
+            if isinstance(mask, torch.Tensor) and mask.shape == cells.shape:
+                cells = [row[is_real] for row, is_real in zip(cells, on_host(mask).bool(), strict=True)]
+            stored = [repr(np.ravel(row[stored_name]).tolist()) for row in rows]
+            given = [repr(row.flatten().tolist()) for row in cells]
+            if stored != given and sorted(stored) == sorted(given):
+                return True
+    return False
+
+
+class _Tap:
+    """A batch sampler in every respect, which also notes the batches of the latest pass while it listens."""
+
+    is_listening: bool
+    latest: deque[np.ndarray]
+
+    def __init__(self, sampler: Any) -> None:
+        vars(self).update(_sampler=sampler, is_listening=False, latest=deque())
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._sampler)  # at once, since a sampler may draw its random numbers here
+        if not self.is_listening:
+            return batches
+        # After a resume, Accelerate draws the epoch's earlier batches from this sampler and drops them.
+        outer = getattr(GradientState().active_dataloader, "batch_sampler", None)
+        vars(self)["latest"] = noted = deque[np.ndarray]()
+        return _noting(batches, getattr(outer, "skip_batches", 0), noted)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __bool__(self) -> bool:
+        return bool(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._sampler, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._sampler.__reduce_ex__(protocol)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._sampler.__class__
+
+
+def _noting(batches: Iterator[Any], skipped: int, noted: deque[np.ndarray]) -> Iterator[Any]:
+    for number, batch in enumerate(batches):
+        if number >= skipped:
+            # A dataset may take keys of any kind, and nothing here may raise or use them up.
+            is_plain = isinstance(batch, list | tuple | range | np.ndarray | torch.Tensor)
+            is_plain = is_plain and all(isinstance(key, int) or _is_index(key) for key in batch)
+            noted.append(np.array(list(map(int, batch)) if is_plain else (), dtype=np.int64))
+        yield batch
+
+
+def _is_index(key: Any) -> bool:
+    return isinstance(key, np.integer) or (isinstance(key, torch.Tensor) and not key.ndim)

@@ -1,0 +1,173 @@
+"""Putting a run's rows in order, the worst first. It needs no torch."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from hf_trainkit._errors import InputError
+from hf_trainkit._history.points import TRAIN
+from hf_trainkit._history.run import RunSource, as_path, checkpoint_step, is_trainer
+from hf_trainkit._log import get_logger
+from hf_trainkit._rows.ledger import About, Ledger, Visits, chosen, ledgers_in, rows_folder
+from hf_trainkit._text import printable
+
+logger = get_logger(__name__)
+
+_VISITS_PER_BLOCK, _BLOCKS_PER_LEVEL = 512, 5
+_HOW = "Train or evaluate with Trainer(callbacks=[RowLossCallback()])."
+
+
+def worst_rows(run: RunSource, *, split: str = TRAIN) -> pd.DataFrame:
+    """Return the rows that RowLossCallback has seen, the worst first. They are suspects, not errors.
+
+    `row` is the index in the Trainer's dataset, as for `dataset.select(frame.row[:20])`, or the place in a
+    stream, and `loss` is its mean loss. Training rows are ranked by `excess`, which is how far their losses
+    lay above the usual loss at the steps where they were seen. A classifier's rows have their `label` and
+    latest `prediction`, and a language model's the number of their supervised `tokens`.
+
+    Args:
+        run: A Trainer, its output folder, or a checkpoint, which leaves out the training after it.
+        split: "train", or the prefix of an evaluation's metrics, such as "eval", "eval_matched" or "test".
+            Those rows are ranked by the latest evaluation.
+    """
+    found = find_split(run, split)
+    return ranked(found.ledger, is_training=found.about.split == TRAIN, steps=found.steps).drop(
+        columns="mark", errors="ignore"
+    )
+
+
+class FoundSplit(NamedTuple):
+    ledger: Ledger
+    about: About
+    steps: range | None
+
+
+def find_split(run: RunSource, split: str) -> FoundSplit:
+    """Return a record that has rows, or raise InputError."""
+    folder, last_step = folder_of(run)
+    splits = {about.split: (each, about) for each in ledgers_in(folder) for about in [each.about()]}
+    if not splits:
+        raise InputError(f"No rows were recorded in {folder.parent.parent}. {_HOW}")
+    named = splits.get(split) or splits.get(f"eval_{split}")
+    if named is None:
+        raise InputError(f"No rows were recorded for {split!r}. The run has: {', '.join(splits)}.")
+    ledger, about = named
+    steps = range(last_step + 1) if last_step is not None and about.split == TRAIN else None
+    if not any(len(visits["step"]) for visits in ledger.read(["step"], steps)):
+        reason = about.obstacle or "no batch with a loss was seen"
+        raise InputError(f"No rows were recorded for {split!r}, because {reason}.")
+    if about.obstacle:
+        logger.warning("%s", printable(f"The record of {split!r} ends early, because {about.obstacle}."))
+    return FoundSplit(ledger, about, steps)
+
+
+def folder_of(run: RunSource) -> tuple[Path, int | None]:
+    """Return where a run's rows are, and the step of the checkpoint if one was named."""
+    if is_trainer(run):
+        from hf_trainkit._trainer.run import run_folder
+
+        return rows_folder(run.args.output_dir, run_folder(run)), None  # type: ignore[arg-type]
+    path = Path(os.path.abspath(as_path(run)))
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a run's output folder.")
+    path = path.parent if path.is_file() else path
+    path = path if (step := checkpoint_step(path.name)) is None else path.parent
+    of_trial = rows_folder(path.parent, path)
+    return of_trial if of_trial.is_dir() and not rows_folder(path).is_dir() else rows_folder(path), step
+
+
+def ranked(
+    ledger: Ledger, *, is_training: bool, steps: range | None = None, most: int | None = None
+) -> pd.DataFrame:
+    """The files are read several times, so that only a few numbers for each row are ever in memory."""
+    size = 1 + max(
+        (int(each["row"].max(initial=0)) for each in ledger.read(["step", "row"], steps)), default=0
+    )
+    levels = _levels(ledger, steps) if is_training else None
+    scores, weights = np.zeros(size, np.float32), np.zeros(size, np.float32)
+    for visits in _visits(ledger, ["step", "row", "loss", "mark"], steps, size):
+        excess, weight = _excess(visits, levels)
+        np.add.at(scores, visits["row"], excess * weight)
+        np.add.at(weights, visits["row"], weight)
+    with np.errstate(invalid="ignore"):
+        scores /= weights
+    del weights
+    scores[np.isnan(scores)] = -np.inf  # never seen
+    least = np.partition(scores, -most)[-most] if most and most < size else -np.inf
+    rows = np.flatnonzero((scores >= least) & (scores > -np.inf))
+    rows = rows[np.argsort(-scores[rows], kind="stable")][:most]
+    columns = _details(_visits(ledger, None, steps, size), rows, size)
+    if is_training:
+        columns = {"loss": columns.pop("loss"), "excess": scores[rows], **columns}
+    else:
+        del columns["seen"]
+    return pd.DataFrame({"row": rows, **columns}, copy=False)
+
+
+def _visits(ledger: Ledger, columns: list[str] | None, steps: range | None, size: int) -> Iterator[Visits]:
+    """A shuffled stream has other rows in the same places on its next pass. Those are left out."""
+    marks = None
+    for visits in ledger.read(columns, steps):
+        if "mark" in visits:
+            marks = np.zeros(size, np.uint32) if marks is None else marks
+            rows, first = np.unique(visits["row"], return_index=True)
+            marks[rows] = np.where(marks[rows], marks[rows], visits["mark"][first])
+            visits = chosen(visits, marks[visits["row"]] == visits["mark"])
+        yield visits
+
+
+def _levels(ledger: Ledger, steps: range | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return some steps, and the usual loss at each. They lie closer at the start, where it falls fastest."""
+    middles, medians = [], []
+    for visits in ledger.read(["step", "loss"], steps):
+        step, loss, start = visits["step"].astype(np.int64), _nan_as_worst(visits["loss"]), 0
+        while start < len(step):
+            last = min(step[start] + step[start] // 10, step[min(start + _VISITS_PER_BLOCK, len(step)) - 1])
+            end = max(int(step.searchsorted(last, "right")), start + 1)
+            middles.append(step[start:end].mean())
+            medians.append(np.median(loss[start:end]))
+            start = end
+    if not medians:
+        return np.zeros(1), np.zeros(1)
+    # A running median follows a falling loss exactly, and passes over a few batches of garbage.
+    padded = np.pad(medians, (_BLOCKS_PER_LEVEL // 2, 0), "edge")
+    padded = np.pad(padded, (0, _BLOCKS_PER_LEVEL // 2), "reflect")
+    smooth = np.median(np.lib.stride_tricks.sliding_window_view(padded, _BLOCKS_PER_LEVEL), axis=1)
+    return np.maximum.accumulate(middles), smooth
+
+
+def _excess(visits: Visits, levels: tuple[np.ndarray, np.ndarray] | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return how far each loss lay above the usual one, and how much that says about the row."""
+    loss = _nan_as_worst(visits["loss"])
+    if levels is None:
+        return loss, np.ones_like(loss)
+    level = np.interp(visits["step"], *levels)
+    is_sound = np.isfinite(level)  # Once most losses are NaN, the weights are to blame.
+    excess = np.where(is_sound, loss - np.where(is_sound, level, 0), 0)
+    # A later loss says more, since the model has by then learnt what the other rows teach.
+    return excess.astype(np.float32), (is_sound * visits["step"]).astype(np.float32)
+
+
+def _nan_as_worst(loss: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(loss), loss, np.float32(np.inf))
+
+
+def _details(files: Iterator[Visits], rows: np.ndarray, size: int) -> Visits:
+    """Return these rows' mean loss, how often they were seen, and the rest as it was the last time."""
+    places = np.full(size, -1, np.int32)
+    places[rows] = np.arange(len(rows))
+    total, seen, latest = np.zeros(len(rows), np.float32), np.zeros(len(rows), np.int32), Visits()
+    for visits in files:
+        visits = chosen(visits, places[visits["row"]] >= 0)
+        at = places[visits.pop("row")]
+        np.add.at(total, at, visits.pop("loss"))
+        np.add.at(seen, at, np.int32(1))
+        for name, column in visits.items():
+            signed = np.int32 if name in ("step", "tokens") else column.dtype
+            latest.setdefault(name, np.zeros(len(rows), signed))[at] = column
+    step = latest.pop("step", seen)
+    return {"loss": total / seen.astype(np.float32), **latest, "seen": seen, "step": step}

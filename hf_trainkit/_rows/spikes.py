@@ -1,0 +1,52 @@
+"""Naming the rows behind a jump of the logged loss. It needs no torch."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hf_trainkit._errors import InputError
+from hf_trainkit._history.points import TRAIN
+from hf_trainkit._rows.ledger import OWNER, Ledger, joined, rows_folder
+from hf_trainkit._text import counted
+
+_MOST_NAMED = 32
+
+
+def rows_behind(folder: Path, states: Mapping[str, Any], steps: range, level: float) -> str:
+    """Return a sentence on the rows that lifted these steps' loss above `level`, if they were recorded.
+
+    `states` are those of the run's callbacks, by which its record is told from an earlier run's.
+    """
+    ours = states.get("hf_trainkit")
+    stored = ours.get(OWNER) if isinstance(ours, dict) else None
+    if not isinstance(stored, dict):
+        return ""
+    # A search's trial keeps its rows one folder further up.
+    folders = (rows_folder(folder), rows_folder(folder.parent, folder))
+    ledger = next((Ledger(each / TRAIN) for each in folders if (each / TRAIN).is_dir()), None)
+    try:
+        if ledger is None or ledger.about().run != stored.get("id"):
+            return ""
+        visits = joined(list(ledger.read(["step", "row", "loss", "tokens"], steps)))
+    except (InputError, OSError):
+        return " Its rows cannot be read; `hf-trainkit rows` says why."
+    if not visits:
+        return ""
+    above = np.nan_to_num(visits["loss"].astype(np.float64) - level, nan=0, posinf=0)
+    shares = above * visits.get("tokens", 1)
+    if (jump := shares.sum()) <= 0:
+        return ""
+    # The culprits are the rows that are at least half as far out as those that the jump is made of.
+    is_culprit = above >= 0.5 * np.average(above, weights=shares.clip(0))
+    worst_first = visits["row"][is_culprit][np.argsort(-shares[is_culprit], kind="stable")]
+    culprits, explained = list(dict.fromkeys(worst_first.tolist())), min(shares[is_culprit].sum() / jump, 1)
+    named = ", ".join(map(str, culprits[:_MOST_NAMED]))
+    named += f" and {len(culprits) - _MOST_NAMED:,} more" * (len(culprits) > _MOST_NAMED)
+    first, last = visits["step"][is_culprit].min(), visits["step"][is_culprit].max()
+    when = f"at step {first:,}" if first == last else f"at steps {first:,} to {last:,}"
+    return (
+        f" Of the {counted(len(np.unique(visits['row'])), 'row')} since the log before, {len(culprits):,} "
+        f"made {explained:.0%} of the jump, {when}: {'row' if len(culprits) == 1 else 'rows'} {named}."
+    )
