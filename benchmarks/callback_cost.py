@@ -38,6 +38,7 @@ from transformers.integrations import TensorBoardCallback
 from hf_trainkit import LossTermsCallback, recommended_callbacks
 from hf_trainkit._health.monitor import Monitor
 from hf_trainkit._length.collator import GuardedCollator
+from hf_trainkit._rows.loop import Loop
 from hf_trainkit._trainer.hooks import Hooks
 
 STOCK = "TensorBoardCallback"
@@ -120,6 +121,7 @@ def measure(title, parts, **arguments):
         for method in filter(vars(Trainer).get, [*HOOKED, "_inner_training_loop", "_run_epoch"]):
             patches.enter_context(watch.timing(Trainer, method, "training"))
         patches.enter_context(watch.timing(LossTermsCallback, "_see", "LossTermsCallback"))
+        patches.enter_context(watch.timing(Loop, "see", "RecommendedRowLossCallback"))
         patches.enter_context(watch.timing(Monitor, "see_batch", "TrainingHealthCallback"))
         patches.enter_context(watch.timing(GuardedCollator, "__call__", "SequenceLengthGuardCallback"))
         patches.enter_context(watch.timing(type(collator), "__call__", "training"))

@@ -10,6 +10,7 @@ and trains BERT-Tiny once. With --cleanlab (pip install cleanlab) it also trains
 """
 
 import argparse
+import logging
 import tempfile
 import time
 import tracemalloc
@@ -150,12 +151,13 @@ def main():
     parser.add_argument("--glue_dir", type=Path, help="the folder that holds SST-2/train.tsv")
     parser.add_argument("--dialogues", type=Path, help="JSON Lines with a messages column")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--learning_rate", type=float, default=3e-4)
+    parser.add_argument("--learning_rate", type=float, default=2e-4)
     parser.add_argument("--cleanlab", action="store_true")
     options = parser.parse_args()
     for name in {"cost": ("glue_dir", "dialogues"), "flipped": ("glue_dir",)}.get(options.measure, ()):
         if getattr(options, name) is None:
             parser.error(f"{options.measure} needs --{name}")
+    logging.getLogger("hf_trainkit").setLevel(logging.WARNING)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     measures[options.measure](options)

@@ -4,7 +4,8 @@
     python examples/glue.py --task_name sst2 --output_dir out/sst2
     tensorboard --logdir out/sst2
 
-Every TrainingArguments flag works. `--do_train false` only evaluates.
+It ends with the training rows whose labels are most in doubt. Every TrainingArguments flag works.
+`--do_train false` only evaluates.
 """
 
 import sys
@@ -28,10 +29,12 @@ from hf_trainkit import (
     CombinedTensorBoardCallback,
     CombinedWandbCallback,
     PaddingFreeCallback,
+    RowLossCallback,
     SequenceLengthGuardCallback,
     TrainingHealthCallback,
     TrainMetricsCallback,
     plot_curves,
+    worst_rows,
 )
 
 
@@ -105,6 +108,7 @@ def main(argv: list[str] | None = None) -> None:
             *([CombinedWandbCallback()] if "wandb" in args.report_to else []),
             PaddingFreeCallback(),
             TrainMetricsCallback(),
+            RowLossCallback(),
             SequenceLengthGuardCallback("truncate"),
             health,
         ],
@@ -121,6 +125,17 @@ def main(argv: list[str] | None = None) -> None:
     if args.do_train and trainer.is_world_process_zero():
         trainer.save_state()
         plot_curves(args.output_dir).savefig(Path(args.output_dir, "curves.png"))
+        print("Suspect training rows. Read each before you relabel it: a row may be hard and still be right.")
+        for suspect in worst_rows(trainer).head(10).itertuples():
+            row = data["train"][suspect.row]
+            label, prediction = (
+                task.labels[answer] if task.labels else f"{answer:.2f}"
+                for answer in (suspect.label, suspect.prediction)
+            )
+            print(
+                f"  row {suspect.row}, labelled {label}, predicted {prediction}:",
+                *(repr(row[text]) for text in task.texts),
+            )
 
 
 if __name__ == "__main__":

@@ -11,14 +11,15 @@ from hf_trainkit._curves.wandb import WandbIfReportedCallback
 from hf_trainkit._health.callback import TrainingHealthCallback
 from hf_trainkit._length.callback import SequenceLengthGuardCallback
 from hf_trainkit._recommended.report import ReportCallback
+from hf_trainkit._rows.callback import RecommendedRowLossCallback
 
 
 def recommended_callbacks(*, train_metrics: bool = True) -> list[TrainerCallback]:
     """Return new callbacks for `Trainer(callbacks=...)`, which leave the trained weights as they would be.
 
-    They are the TensorBoard curves, training metrics, loss terms, throughput, the length guard and the
-    health check, and the curves in W&B or MLflow if `report_to` names it. They leave report.html in the
-    output folder, and in a notebook they show the same view while the run trains.
+    They are the TensorBoard curves, training metrics, loss terms, each row's loss, throughput, the length
+    guard and the health check, and the curves in W&B or MLflow if `report_to` names it. They leave
+    report.html in the output folder, and in a notebook they show the same view while the run trains.
 
     Args:
         train_metrics: Score a sample of the training rows, no larger than the eval set, before each
@@ -32,6 +33,7 @@ def recommended_callbacks(*, train_metrics: bool = True) -> list[TrainerCallback
         MLflowIfReportedCallback(),
         *([sample] if train_metrics else []),
         LossTermsCallback(),
+        RecommendedRowLossCallback(),
         ThroughputCallback(),
         SequenceLengthGuardCallback(),
         TrainingHealthCallback(),

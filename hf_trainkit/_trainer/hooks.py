@@ -369,7 +369,12 @@ _METHODS: dict[str, tuple[Call, *tuple[str, ...]]] = {
     "get_test_dataloader": (partial(_build_loader, "test"), "_on_loader"),
     "evaluate": (_evaluate, "_before_evaluation"),
     "training_step": (partial(_step, Phase.TRAINING_STEP), "_around_step"),
-    "prediction_step": (partial(_step, Phase.PREDICTION_STEP), "_around_step", "_on_drawn", "_on_prediction_batch"),
+    "prediction_step": (
+        partial(_step, Phase.PREDICTION_STEP),
+        "_around_step",
+        "_on_drawn",
+        "_on_prediction_batch",
+    ),
     "compute_ref_log_probs": (partial(_step, Phase.REFERENCE_STEP), "_around_step"),
     "evaluation_loop": (
         _evaluation_loop,

@@ -103,7 +103,7 @@ def results(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", LAYOUTS)
-def test_every_task_trains_evaluates_each_epoch_and_draws(glue, flags, tmp_path, task):
+def test_every_task_trains_evaluates_each_epoch_and_draws(glue, flags, tmp_path, task, capsys):
     glue.main(flags(task, num_train_epochs=2))
     assert {f"eval_{metric}" for metric in LAYOUTS[task][-1]} <= results(tmp_path).keys()
     (run,) = (tmp_path / "runs").iterdir()
@@ -112,6 +112,9 @@ def test_every_task_trains_evaluates_each_epoch_and_draws(glue, flags, tmp_path,
     assert all(steps(written(run / split)[LOSS]) == [1, 2] for split in runs_under(run))
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert AutoConfig.from_pretrained(tmp_path).num_labels == {"mnli": 3, "stsb": 1}.get(task, 2)
+    suspects = capsys.readouterr().out.partition("Suspect training rows")[2].splitlines()[1:]
+    assert len(suspects) == len(TEXTS)
+    assert all(repr(TEXTS[int(line.split()[1].rstrip(","))][0]) in line for line in suspects)
 
 
 @pytest.mark.parametrize("task", LAYOUTS)

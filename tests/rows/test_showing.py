@@ -16,7 +16,7 @@ from hf_trainkit._rows.ledger import Ledger
 from hf_trainkit._rows.ranking import ranked
 from tests.support.architectures import tiny
 from tests.support.curves import warnings_in, written
-from tests.support.rows import GARBAGE, counting_rows, flipped_rows, learning_trainer, still_trainer
+from tests.support.rows import counting_rows, flipped_rows, learning_trainer, still_trainer
 from tests.support.trl_trainers import trl_trainer, word_tokenizer
 
 SECRET = "<script>\x1b[31msecret"
@@ -144,24 +144,24 @@ class InOrder(Trainer):
 
 @pytest.mark.slow
 def test_a_spikes_finding_names_the_rows_that_caused_it(tmp_path):
-    rows = counting_rows()
-    clean = [row for index, row in enumerate(rows) if index not in GARBAGE] * 3
-    clean[410:413] = [rows[index] for index in GARBAGE]
+    rng = np.random.default_rng(0)
+    ids = [rng.integers(*(30, 99) if 250 <= row < 253 else (3, 6), 10).tolist() for row in range(300)]
+    rows = [{"input_ids": each, "labels": each} for each in ids]
     callbacks = [health := kit.TrainingHealthCallback(), kit.RowLossCallback()]
     settings = {"cls": InOrder, "num_train_epochs": 1, "per_device_train_batch_size": 2, "logging_steps": 10}
-    trainer = learning_trainer(tmp_path, "causal", callbacks, {"train_dataset": clean}, **settings)
+    trainer = learning_trainer(tmp_path, "causal", callbacks, {"train_dataset": rows}, **settings)
     trainer.train()
     trainer.save_state()
     (spike,) = [finding for finding in health.findings if finding.code == "loss-spike"]
     told, _, named = spike.evidence.rpartition(": rows ")
     assert "Of the 20 rows since the log before, 3 made" in told
-    assert sorted(named.rstrip(".").split(", ")) == ["410", "411", "412"]
+    assert sorted(named.rstrip(".").split(", ")) == ["250", "251", "252"]
     assert spike in kit.diagnose(tmp_path)
     # A later run in this folder, without the callback, must not be given these rows.
-    again = learning_trainer(tmp_path, "causal", [], {"train_dataset": clean}, **settings)
+    again = learning_trainer(tmp_path, "causal", [], {"train_dataset": rows}, **settings)
     again.train()
     (spike,) = [finding for finding in kit.diagnose(again) if finding.code == "loss-spike"]
-    assert "rows 41" not in spike.evidence
+    assert "rows 25" not in spike.evidence
 
 
 def test_the_ranking_allows_for_the_step(tmp_path):
