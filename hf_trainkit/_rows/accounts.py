@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch.nn import functional
-from transformers import Trainer
+from transformers import GenerationMixin, Trainer
 
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.labels import IGNORED
@@ -63,6 +63,13 @@ def accounts_of(
     with torch.no_grad():
         found = {name: way(scored) for name, way in _WAYS.items() if only in (None, name)}
     return {name: account for name, account in found.items() if account is not None}
+
+
+def usual_way(trainer: Trainer) -> str:
+    """Return the way in which a model of this class meets the labels of its tokens."""
+    model = inner_model(trainer)
+    generates = isinstance(model, GenerationMixin) and not config_value(model, "is_encoder_decoder")
+    return "next tokens" if generates else "own tokens"
 
 
 def _cross_entropies(trainer: Trainer, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

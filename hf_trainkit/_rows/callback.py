@@ -115,6 +115,7 @@ class RowLossCallback(Subscriber):
     def on_train_end(self, *events: Any, **kwargs: Any) -> None:
         if (trainer := self._find_trainer()) and (loop := self._end_training(trainer)):
             self._keep(trainer, RowKeeper.end_training, loop.gather(trainer, waits=True))
+            self._keep(trainer, RowKeeper.name_suspects)
             on_any_rank(False, trainer.args)  # Every rank may now call `worst_rows`.
 
     def _on_train_error(self, trainer: Trainer, error: BaseException) -> None:
@@ -226,4 +227,4 @@ def _evaluated_set(trainer: Trainer, given: Any, prefix: str) -> Any:
     if not isinstance(sets, dict):
         return sets
     names = [given] if isinstance(given, str) else [name for name in sets if prefix.endswith(f"_{name}")]
-    return sets.get(max(names, key=lambda name: len(str(name)), default=None))
+    return sets.get(max(names, key=lambda name: len(str(name)), default=""))

@@ -25,14 +25,13 @@ class Passage(NamedTuple):
     is_cut: tuple[bool, bool] = (False, False)
 
     def shortened(self) -> "Passage":
-        """Keep the tokens around the one that cost most, or else the end and the start."""
+        """Keep the tokens around the one that cost most, or else the start."""
         size = len(self.ids)
         middle = 0 if self.losses is None or not size else int(self.losses.argmax())
         start = max(min(middle - _MOST_TOKENS // 2, size - _MOST_TOKENS), 0)
-        ids, *rest = (
-            each if each is None else each[start : start + _MOST_TOKENS].copy() for each in self[:4]
-        )
-        return Passage(ids, *rest, (start > 0, start + _MOST_TOKENS < size))
+        kept = slice(start, start + _MOST_TOKENS)
+        losses, labels, predictions = (None if each is None else each[kept].copy() for each in self[1:4])
+        return Passage(self.ids[kept].copy(), losses, labels, predictions, (start > 0, kept.stop < size))
 
 
 class Excerpt(NamedTuple):

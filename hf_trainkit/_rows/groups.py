@@ -35,7 +35,7 @@ def check_column(dataset: Any, column: str, what: str) -> None:
     if names is not None and column not in names:
         raise InputError(
             f"group_by={column!r} is no column of {what}, which has: {', '.join(map(str, names))}. "
-            "If you remove columns when you tokenize, keep that one."
+            "Keep that column when you tokenize, and leave packing off, which mixes the rows."
         )
 
 

@@ -20,7 +20,7 @@ from hf_trainkit._rows.ranking import ranked
 from hf_trainkit._rows.row_losses import Share
 from hf_trainkit._rows.suspects import CAUTION, MOST_SHOWN, suspects_table, text_key
 from hf_trainkit._sinks.folders import folder_name
-from hf_trainkit._sinks.private_page import Table, write_section
+from hf_trainkit._sinks.private_page import PAGE_FILE, Table, write_section
 from hf_trainkit._sinks.trackers import Trackers
 from hf_trainkit._trainer.loaders import tokenizer_of
 from hf_trainkit._trainer.model import config_value, inner_model
@@ -37,7 +37,7 @@ class RowKeeper:
     """Any method may raise, as when the disk is full."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._page = folder, folder.parent / PAGE_FILE
         self._training: _Split | None = None
         self._tables: dict[str, Table] = {}
         self._next_showing = self._last_cost = 0.0
@@ -85,10 +85,12 @@ class RowKeeper:
         if split is None:
             return
         split.add(shares)
-        page = self._show_training(trainer, split)
-        if page and not split.about.obstacle:
-            rows = ", ".join(str(line[0]) for line in self._tables[TRAIN].rows[:_MOST_NAMED])
-            logger.info("The most suspect training rows are %s. Read them in %s", rows, page)
+        self._show_training(trainer, split)
+
+    def name_suspects(self, trainer: Trainer) -> None:
+        if table := self._tables.get(TRAIN):
+            rows = ", ".join(str(line[0]) for line in table.rows[:_MOST_NAMED])
+            logger.info("The most suspect training rows are %s. Read them in %s", rows, self._page)
 
     def add_evaluation(self, trainer: Trainer, name: str, shares: list[Share]) -> None:
         stored = stored_state(trainer.state, OWNER)
@@ -107,18 +109,19 @@ class RowKeeper:
             Trackers(trainer).write_table(f"confusion/{name}", matrix.columns, matrix.lines)
         self._write_page(trainer, name, table)
 
-    def _show_training(self, trainer: Trainer, split: "_Split") -> str | None:
+    def _show_training(self, trainer: Trainer, split: "_Split") -> None:
         began = perf_counter()
         self._next_showing = began + _SHORTEST_PAUSE  # in case this fails
-        page = self._write_page(trainer, TRAIN, split.table(trainer))
+        self._write_page(trainer, TRAIN, split.table(trainer))
         self._last_cost = perf_counter() - began
         self._next_showing = began + max(self._last_cost / _LARGEST_SHARE, _SHORTEST_PAUSE)
-        return page
 
-    def _write_page(self, trainer: Trainer, name: str, table: Table | None) -> str | None:
-        if table is None:
-            return None
-        self._tables[name] = table
+    def _write_page(self, trainer: Trainer, name: str, table: Table | None) -> None:
+        self._tables.pop(name, None)
+        if table:
+            self._tables[name] = table
+        elif not self._page.exists():  # Otherwise it would go on showing earlier rows.
+            return
         # An earlier process may have trained or evaluated in this folder.
         for ledger in ledgers_in(self.folder):
             if ledger.folder.name not in map(folder_name, self._tables):
@@ -129,7 +132,7 @@ class RowKeeper:
         matrices = stored_confusions(stored_state(trainer.state, OWNER))
         parts: list[str | Table] = [f"{CAUTION} Shaded tokens cost most; point at one for its loss."]
         parts += [*(Table(each.title, each.columns, each.lines) for each in matrices), *tables]
-        return str(write_section(self.folder.parent, "rows", "Suspect rows", parts))
+        write_section(self.folder.parent, "rows", "Suspect rows", parts)
 
 
 class _Split:

@@ -63,7 +63,7 @@ class Loop:
         with self._contained():
             drawn = self._order.draw(batch) if self._order and not self._losses.obstacle else None
         # The groups must be taken out of the batch whatever has happened.
-        groups = self._groups and self._groups.of(batch, drawn and drawn.indices)
+        groups = self._groups.of(batch, drawn.indices if drawn else None) if self._groups else None
         if drawn:
             self._waiting.append(drawn._replace(groups=groups))
 
@@ -81,7 +81,7 @@ class Loop:
             if (
                 self.wants_loss
                 and not self._is_training
-                and getattr(trainer.args, "predict_with_generate", 0)
+                and getattr(trainer.args, "predict_with_generate", False)
             ):
                 stack.enter_context(self._beside_generation(trainer))
             yield

@@ -56,7 +56,7 @@ class Order:
         self._tap, self._indices, self._ranks = None, deque[np.ndarray](), trainer.args.world_size
         self._drawn = self._skipped = 0
         # A subclass may have built the loader from other rows than these.
-        is_same = has_length(dataset) and has_length(inner.dataset) and len(dataset) == len(inner.dataset)  # type: ignore[arg-type]
+        is_same = has_length(dataset) and has_length(inner.dataset) and len(dataset) == len(inner.dataset)
         self._stored = dataset if is_same and is_stored(dataset) else None
         self._to_compare = 0 if is_stock_collator(trainer.data_collator) else _COMPARED_BATCHES
         is_packed = (

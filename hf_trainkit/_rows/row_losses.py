@@ -1,26 +1,23 @@
 """Turning one rank's batches into a loss for each row, on the CPU, whenever the device has them ready."""
 
 import math
-import zlib
 from collections import Counter, deque
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import Trainer
 
-from hf_trainkit._rows.accounts import Account, RowKind, accounts_of
-from hf_trainkit._rows.excerpts import Excerpt, Key, Passage, WorstVisits
+from hf_trainkit._rows.accounts import Account, RowKind, accounts_of, usual_way
+from hf_trainkit._rows.batch_rows import BatchRows, counted_places, in_full
+from hf_trainkit._rows.excerpts import Excerpt, Key, WorstVisits
 from hf_trainkit._rows.groups import GroupLosses
 from hf_trainkit._rows.ledger import Visits, joined
 from hf_trainkit._rows.order import Drawn, RowsHidden
 from hf_trainkit._trainer.averaging import devices_sharing_the_count
 from hf_trainkit._trainer.events import Batch
-from hf_trainkit._trainer.labels import IGNORED
-from hf_trainkit._trainer.loss_form import known_form
+from hf_trainkit._trainer.loss_form import logits_of
 from hf_trainkit._trainer.methods import only_libraries_define
-from hf_trainkit._trainer.model import inner_model
 
 _EXACT, _TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-6, 2e-4, 2**-5
 _SMALL_LOSS = 0.01  # below which rounding errors no longer shrink with the loss
@@ -71,6 +68,7 @@ class RowLosses:
             trainer.args.logging_nan_inf_filter,
         )
         self._way: str | None = None  # the one that adds up to the loss
+        self._usual = usual_way(trainer)
         self._kind: RowKind | None = None
         self._parcels: deque[_Parcel] = deque()
         self._worst = WorstVisits(follows_level=is_training)
@@ -84,11 +82,8 @@ class RowLosses:
         self, trainer: Trainer, batch: Batch, drawn: Drawn, weight: Weight, rewards: list[torch.Tensor]
     ) -> None:
         accounts, device = accounts_of(trainer, batch, rewards, self._way), batch.loss.device
-        if self._way is None and _is_known_to_shift(trainer, batch):
-            accounts.pop("own tokens", None)
         if not accounts:
-            unseen = "it cannot see what the model returns, as after model.compile()"
-            raise RowsHidden(unseen if batch.outputs is None else _HIDDEN)
+            raise RowsHidden(_why_no_account(batch))
 
         def sent(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach().to(device).to("cpu", non_blocking=True, copy=True)
@@ -126,7 +121,7 @@ class RowLosses:
     def _read(self, parcel: _Parcel) -> None:
         inputs = {name: tensor.numpy() for name, tensor in parcel.tensors.items()}
         account, scale = self._proven(parcel, inputs)
-        self._kind, rows = account.kind, _Rows(account, inputs, parcel.drawn)
+        self._kind, rows = account.kind, BatchRows(account, inputs, parcel.drawn)
         numbers, losses = parcel.drawn.rows(len(rows.counts), self._rank), rows.totals / rows.counts
         if parcel.drawn.groups is not None and (np.isfinite(inputs["loss"]).all() or not self._skips_nan):
             self._add_to_groups(parcel, rows, scale * parcel.weight.factor)
@@ -138,31 +133,32 @@ class RowLosses:
         if parcel.drawn.indices is None and self._is_training:
             visits["mark"] = rows.marks(parcel.step)
         self._visits.append({name: column[is_kept] for name, column in visits.items()})
-        self._worst.add(self._visits[-1], lambda place: rows.passages(np.flatnonzero(is_kept)[place]))
-        if not self._is_training and account.kind in (RowKind.CLASSES, RowKind.TAGS):
+        places = np.flatnonzero(is_kept)
+        self._worst.add(self._visits[-1], lambda number: rows.passages(places[number]))
+        if not self._is_training:
             self._confusion.update(rows.answers(is_kept))
 
     def _proven(self, parcel: _Parcel, inputs: dict[str, np.ndarray]) -> tuple[Account[np.ndarray], float]:
         """Return the account that adds up to the loss, and the factor with which it does."""
         loss, items = float(inputs["loss"].mean()), float(inputs["items"].flat[0]) if "items" in inputs else 0
-        accounts, trials = {name: _in_full(each) for name, each in parcel.accounts.items()}, []
+        accounts, trials = {name: in_full(each) for name, each in parcel.accounts.items()}, []
         for name, account in accounts.items():
-            total, count = float(account.losses.sum(dtype=np.float64)), int(_counted(account).sum())
+            total, count = float(account.losses.sum(dtype=np.float64)), int(counted_places(account).sum())
             scales = [times / by for by in (count, items) if by for times in (1, self._devices)]
             if count and math.isfinite(total + loss):
                 error, scale = min((abs(total * scale - loss), scale) for scale in scales)
                 trials.append((error / (abs(loss) + _SMALL_LOSS), name, scale))
         if not trials:  # A batch with no labels or a NaN proves nothing either way.
             return account, 1 / (items or count or 1)
-        (error, name, scale), *others = sorted(trials)
-        if error > parcel.tolerance:
+        if not (close := [trial for trial in trials if trial[0] <= parcel.tolerance]):
             raise RowsHidden(_HIDDEN)
-        # An untrained model's shifted and unshifted sums are close, and 16 bits may not tell them apart.
-        if error < _EXACT or not others or others[0][0] > parcel.tolerance:
-            self._way = name
-        return accounts[name], scale
+        # In 16 bits, an untrained model's shifted and unshifted sums may both be close.
+        _, self._way, scale = min(
+            close, key=lambda trial: (trial[0] > _EXACT, trial[1] != self._usual, trial)
+        )
+        return accounts[self._way], scale
 
-    def _add_to_groups(self, parcel: _Parcel, rows: "_Rows", scale: float) -> None:
+    def _add_to_groups(self, parcel: _Parcel, rows: BatchRows, scale: float) -> None:
         names, sums = parcel.drawn.groups or [], self._groups
         if len(names) != len(rows.counts):
             raise RowsHidden("the collator joins, splits or drops rows")
@@ -172,9 +168,12 @@ class RowLosses:
             sums.weights[name] += count * scale
 
 
-def _is_known_to_shift(trainer: Trainer, batch: Batch) -> bool:
-    model: Any = inner_model(trainer)
-    return bool(known_form(trainer, batch.inputs).shifts and getattr(model, "can_generate", bool)())
+def _why_no_account(batch: Batch) -> str:
+    if batch.outputs is None:
+        return "it cannot see what the model returns, as after model.compile()"
+    if logits_of(batch.outputs) is None and "log_probs" not in dir(batch.outputs):
+        return "the model returns no logits, as with Liger's loss or in question answering"
+    return _HIDDEN
 
 
 def _tolerance(trainer: Trainer, batch: Batch) -> float:
@@ -185,110 +184,3 @@ def _tolerance(trainer: Trainer, batch: Batch) -> float:
     logits = getattr(batch.outputs, "logits", batch.loss)
     is_rough = any(getattr(each, "itemsize", 4) < 4 for each in (batch.loss, logits))
     return _TOLERANCE_IN_16_BITS if is_rough or trainer.accelerator.mixed_precision != "no" else _TOLERANCE
-
-
-def _in_full(account: Account[torch.Tensor]) -> Account[np.ndarray]:
-    """Lay the supervised tokens out as their batch again."""
-    kind, (losses, labels, predictions) = (
-        account.kind,
-        (each if each is None else each.numpy() for each in account[1:]),
-    )
-    if labels is None or labels.shape == losses.shape:
-        return Account(kind, losses, labels, predictions)
-    if np.count_nonzero(labels != IGNORED) > len(losses):
-        labels[:, 0] = IGNORED  # No token predicts a causal row's first one.
-
-    def spread(values: np.ndarray) -> np.ndarray:
-        whole = np.zeros(labels.shape, values.dtype)
-        whole[labels != IGNORED] = values
-        return whole
-
-    return Account(kind, spread(losses), labels, predictions if predictions is None else spread(predictions))
-
-
-def _counted(account: Account[np.ndarray]) -> np.ndarray:
-    if account.labels is None or account.kind is RowKind.VALUES:
-        return np.ones(account.losses.shape, bool)
-    return account.labels != IGNORED
-
-
-class _Rows:
-    """One batch as a flat run of losses, in which each row has a stretch."""
-
-    def __init__(self, account: Account[np.ndarray], inputs: dict[str, np.ndarray], drawn: Drawn) -> None:
-        self._account, self._ids, self._mask = account, inputs.get("input_ids"), inputs.get("attention_mask")
-        self._is_counted, losses = _counted(account).ravel(), account.losses
-        self._bounds = np.arange(len(losses) + 1) * (losses.size // len(losses))
-        places = inputs.get("position_ids")
-        if len(losses) == 1 and self._mask is None and places is not None and places.shape == losses.shape:
-            self._bounds = self._flattened(places[0], drawn)
-        self.totals = np.add.reduceat(losses.ravel(), self._bounds[:-1], dtype=np.float64)
-        self.counts = np.add.reduceat(self._is_counted, self._bounds[:-1], dtype=np.uint32)
-
-    def _flattened(self, places: np.ndarray, drawn: Drawn) -> np.ndarray:
-        """A padding-free collator joins all rows into one, and counts each document's positions afresh."""
-        bounds = np.r_[0, np.flatnonzero(np.diff(places) != 1) + 1, len(places)]
-        if drawn.documents is not None:
-            return bounds[np.r_[0, drawn.documents.cumsum(dtype=np.int64)]]
-        expected = drawn.most_rows if drawn.indices is None else len(drawn.indices)
-        # It may pad the whole to a round length.
-        is_padded = len(bounds) > expected + 1 and not self._is_counted[bounds[-2] :].any()
-        return bounds[[0, -1]] if expected == 1 else bounds[:-1] if is_padded else bounds
-
-    def columns(self) -> Visits:
-        kind, losses, labels, predictions = self._account
-        if kind is RowKind.PAIRS:
-            return {}
-        if labels is None or predictions is None or kind is RowKind.TAGS:
-            return {"tokens": self.counts}
-        if kind is RowKind.CLASSES:
-            return {"label": labels.astype(np.int32), "prediction": predictions.astype(np.int32)}
-        costliest = np.arange(len(losses)), losses.argmax(1)
-        which = {"output": costliest[1].astype(np.int32)} if losses.shape[1] > 1 else {}
-        return which | {"label": labels[costliest], "prediction": predictions[costliest]}
-
-    def answers(self, is_kept: np.ndarray) -> Iterator[tuple[int, int]]:
-        chosen = np.flatnonzero(np.repeat(is_kept, np.diff(self._bounds)))
-        chosen = chosen[self._is_counted[chosen]]
-        return zip(*(np.ravel(each)[chosen].tolist() for each in self._account[2:]), strict=True)  # type: ignore[return-value]
-
-    def marks(self, step: int) -> np.ndarray:
-        """Return numbers that are the same whenever a stream gives the same tokens again."""
-        passages = (self.passages(place).values() for place in range(len(self.counts)))
-        marks = [zlib.crc32(b"".join(part.ids.tobytes() for part in each)) or step for each in passages]
-        return np.array(marks, np.uint32)
-
-    def passages(self, place: int) -> dict[str, Passage]:
-        kind, losses, labels, predictions = self._account
-        ids, mask = self._ids, self._mask
-        has_ids = ids is not None and ids.ndim > 1 and ids.dtype.kind in "iu"
-        is_real = mask.astype(bool) if ids is not None and getattr(mask, "shape", None) == ids.shape else None
-
-        def text(row: int) -> Passage:
-            assert ids is not None
-            return Passage(ids[row].ravel() if is_real is None else ids[row][is_real[row]])
-
-        if kind is RowKind.PAIRS:
-            return {"chosen": text(place), "rejected": text(place + len(losses))} if has_ids else {}
-        found = {"text": text(place)} if has_ids and len(ids) == len(self.counts) else {}
-        if labels is None or kind in (RowKind.CLASSES, RowKind.VALUES):
-            return found
-        stretch = slice(*self._bounds[place : place + 2])
-        labels, costs, is_counted = (
-            labels.ravel()[stretch],
-            losses.ravel()[stretch],
-            self._is_counted[stretch],
-        )
-        if kind is RowKind.ANSWERS or not has_ids or ids.shape != losses.shape:
-            is_text = kind is not RowKind.TAGS
-            return found | ({"target": Passage(labels[is_counted], costs[is_counted])} if is_text else {})
-        kept = slice(None) if is_real is None else is_real.ravel()[stretch] | is_counted
-        tokens = ids.ravel()[stretch]
-        if predictions is not None:
-            return {
-                "text": Passage(
-                    *(each[kept] for each in (tokens, costs, labels, predictions.ravel()[stretch]))
-                )
-            }
-        # A masked model's label is the token that was hidden.
-        return {"text": Passage(np.where(is_counted, labels, tokens)[kept], costs[kept])}
