@@ -47,6 +47,12 @@ def rows_folder(output_dir: str | Path, run_folder: str | Path | None = None) ->
     return private_folder(output_dir, run_folder) / "rows"
 
 
+def saved_rows_folder(run_folder: Path) -> Path:
+    """A search's trial keeps its rows in the output folder, which is the one above its own."""
+    own, of_trial = rows_folder(run_folder), rows_folder(run_folder.parent, run_folder)
+    return of_trial if of_trial.is_dir() and not own.is_dir() else own
+
+
 def joined(parts: Sequence[Visits]) -> Visits:
     parts = [part for part in parts if part]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}

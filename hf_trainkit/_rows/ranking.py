@@ -12,7 +12,7 @@ from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN
 from hf_trainkit._history.run import RunSource, as_path, checkpoint_step, is_trainer
 from hf_trainkit._log import get_logger
-from hf_trainkit._rows.ledger import About, Ledger, Visits, chosen, ledgers_in, rows_folder
+from hf_trainkit._rows.ledger import About, Ledger, Visits, chosen, ledgers_in, rows_folder, saved_rows_folder
 from hf_trainkit._text import printable
 
 logger = get_logger(__name__)
@@ -72,12 +72,12 @@ def folder_of(run: RunSource) -> tuple[Path, int | None]:
 
         return rows_folder(run.args.output_dir, run_folder(run)), None  # type: ignore[arg-type]
     path = Path(os.path.abspath(as_path(run)))
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give a run's output folder.")
     path = path.parent if path.is_file() else path
+    # A search's trial has no folder unless it saved a checkpoint.
+    if not path.exists() and not rows_folder(path.parent, path).is_dir():
+        raise InputError(f"{path} does not exist. Give a run's output folder.")
     path = path if (step := checkpoint_step(path.name)) is None else path.parent
-    of_trial = rows_folder(path.parent, path)
-    return of_trial if of_trial.is_dir() and not rows_folder(path).is_dir() else rows_folder(path), step
+    return saved_rows_folder(path), step
 
 
 def ranked(

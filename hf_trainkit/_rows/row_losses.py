@@ -153,9 +153,8 @@ class RowLosses:
         if not (close := [trial for trial in trials if trial[0] <= parcel.tolerance]):
             raise RowsHidden(_HIDDEN)
         # In 16 bits, an untrained model's shifted and unshifted sums may both be close.
-        _, self._way, scale = min(
-            close, key=lambda trial: (trial[0] > _EXACT, trial[1] != self._usual, trial)
-        )
+        close.sort(key=lambda trial: (trial[0] > _EXACT, trial[1] != self._usual, trial))
+        _, self._way, scale = close[0]
         return accounts[self._way], scale
 
     def _add_to_groups(self, parcel: _Parcel, rows: BatchRows, scale: float) -> None:

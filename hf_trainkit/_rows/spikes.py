@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN
-from hf_trainkit._rows.ledger import OWNER, Ledger, joined, rows_folder
+from hf_trainkit._rows.ledger import OWNER, Ledger, joined, saved_rows_folder
 from hf_trainkit._text import counted
 
 _MOST_NAMED = 32
@@ -23,11 +23,9 @@ def rows_behind(folder: Path, states: Mapping[str, Any], steps: range, level: fl
     stored = ours.get(OWNER) if isinstance(ours, dict) else None
     if not isinstance(stored, dict):
         return ""
-    # A search's trial keeps its rows one folder further up.
-    folders = (rows_folder(folder), rows_folder(folder.parent, folder))
-    ledger = next((Ledger(each / TRAIN) for each in folders if (each / TRAIN).is_dir()), None)
+    ledger = Ledger(saved_rows_folder(folder) / TRAIN)
     try:
-        if ledger is None or ledger.about().run != stored.get("id"):
+        if not ledger.folder.is_dir() or ledger.about().run != stored.get("id"):
             return ""
         visits = joined(list(ledger.read(["step", "row", "loss", "tokens"], steps)))
     except (InputError, OSError):

@@ -129,6 +129,14 @@ def test_other_ways_to_train_add_up_too(build, arguments, tmp_path, caplog):
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.parametrize("task", ["causal", "masked", "seq2seq"])
+def test_in_16_bits_an_untrained_model_is_not_taken_to_shift_otherwise(task, tmp_path):
+    trainer = still_trainer(tmp_path, tiny(MODELS[task], task).bfloat16(), task)
+    trainer.train()
+    counts = [sum(label != -100 for label in row["labels"]) for row in trainer.train_dataset]
+    assert worst_rows(trainer).sort_values("row").tokens.tolist() == counts
+
+
 def test_a_routers_penalty_belongs_to_no_row(tmp_path):
     trainer = still_trainer(tmp_path, tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.5))
     trainer.train()
@@ -161,8 +169,9 @@ def test_an_evaluation_that_generates_still_gives_each_rows_loss(tmp_path):
         ("SFT", {"packing": True, "max_length": 96, "per_device_train_batch_size": 2}),
         ("DPO", {"fast": True}),
         ("DPO", {"lora": True, "loss_type": ["ipo"]}),
-        ("DPO", {"precompute_ref_log_probs": True, "loss_type": ["hinge", "sigmoid_norm", "apo_zero"][::2]}),
+        ("DPO", {"precompute_ref_log_probs": True, "loss_type": ["hinge", "apo_zero"]}),
         ("Reward", {}),
+        ("SFT", {"padding_free": True, "max_length": None, "pad_to_multiple_of": 64}),
     ],
     ids=str,
 )

@@ -27,7 +27,7 @@ from tests.support.rows import (
     still_trainer,
     with_sources,
 )
-from tests.support.trainers import same_weights
+from tests.support.trainers import classifier_trainer, same_weights, tiny_classifier
 
 ROWS = with_sources(uneven_rows("rows", 22))
 SAVING = {"save_strategy": "steps", "save_steps": 4}
@@ -120,6 +120,15 @@ def test_a_fresh_run_replaces_the_record_and_an_evaluation_alone_keeps_it(tmp_pa
     sizes = {"train": 8, "eval_a": 4, "long_a": 5, "test": 6}
     assert {split: len(worst_rows(tmp_path, split=split)) for split in sizes} == sizes
     assert (tmp_path / "_private/index.html").read_text().count(": the rows w") == 4
+
+
+@pytest.mark.slow
+def test_each_trial_of_a_search_has_its_own_record(tmp_path):
+    parts = {"model_init": lambda: tiny_classifier()}
+    trainer = classifier_trainer(tmp_path, [RowLossCallback], trainer=parts, eval_strategy="no")
+    sizes = iter([2, 3])
+    trainer.hyperparameter_search(lambda trial: {"max_steps": next(sizes)}, n_trials=2, backend="optuna")
+    assert [len(worst_rows(tmp_path / f"run-{number}")) for number in (0, 1)] == [8, 12]
 
 
 class Sampled(Trainer):
