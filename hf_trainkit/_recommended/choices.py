@@ -10,6 +10,7 @@ CALLBACK_NAMES = {
     "mlflow": "MLflowIfReportedCallback",
     "train-metrics": "TrainMetricsCallback",
     "loss-terms": "LossTermsCallback",
+    "rows": "RecommendedRowLossCallback",
     "throughput": "ThroughputCallback",
     "length-guard": "SequenceLengthGuardCallback",
     "health": "TrainingHealthCallback",

@@ -137,6 +137,11 @@ class Summary:
         return tables
 
     @property
+    def suspect_rows(self) -> list[int]:
+        rows = stored.get("suspects") if isinstance(stored := self.shown.stored("rows"), dict) else None
+        return [row for row in rows if isinstance(row, int)] if isinstance(rows, list) else []
+
+    @property
     def confusions(self) -> list[Confusion]:
         found = stored_confusions(self.shown.stored("rows"))
         return [each._replace(split=self.shown.public(str(each.split))) for each in found]

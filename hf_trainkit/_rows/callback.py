@@ -115,7 +115,8 @@ class RowLossCallback(Subscriber):
     def on_train_end(self, *events: Any, **kwargs: Any) -> None:
         if (trainer := self._find_trainer()) and (loop := self._end_training(trainer)):
             self._keep(trainer, RowKeeper.end_training, loop.gather(trainer, waits=True))
-            self._keep(trainer, RowKeeper.name_suspects)
+            if self._is_asked_for:
+                self._keep(trainer, RowKeeper.name_suspects)
             on_any_rank(False, trainer.args)  # Every rank may now call `worst_rows`.
 
     def _on_train_error(self, trainer: Trainer, error: BaseException) -> None:

@@ -88,8 +88,7 @@ class RowKeeper:
         self._show_training(trainer, split)
 
     def name_suspects(self, trainer: Trainer) -> None:
-        if table := self._tables.get(TRAIN):
-            rows = ", ".join(str(line[0]) for line in table.rows[:_MOST_NAMED])
+        if rows := ", ".join(map(str, stored_state(trainer.state, OWNER).get("suspects", ()))):
             logger.info("The most suspect training rows are %s. Read them in %s", rows, self._page)
 
     def add_evaluation(self, trainer: Trainer, name: str, shares: list[Share]) -> None:
@@ -113,6 +112,8 @@ class RowKeeper:
         began = perf_counter()
         self._next_showing = began + _SHORTEST_PAUSE  # in case this fails
         self._write_page(trainer, TRAIN, split.table(trainer))
+        lines = self._tables[TRAIN].rows if TRAIN in self._tables else ()
+        stored_state(trainer.state, OWNER)["suspects"] = [line[0] for line in lines[:_MOST_NAMED]]
         self._last_cost = perf_counter() - began
         self._next_showing = began + max(self._last_cost / _LARGEST_SHARE, _SHORTEST_PAUSE)
 
