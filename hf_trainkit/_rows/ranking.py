@@ -1,5 +1,6 @@
 """Putting a run's rows in order, the worst first. It needs no torch."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from hf_trainkit._text import printable
 logger = get_logger(__name__)
 
 _VISITS_PER_BLOCK, _BLOCKS_PER_LEVEL = 512, 5
+_LOWEST_LEVEL = 0.05  # A task that is soon solved must not lose its early suspects.
 _HOW = "Train or evaluate with Trainer(callbacks=[RowLossCallback()])."
 
 
@@ -148,6 +150,10 @@ def _excess(visits: Visits, levels: tuple[np.ndarray, np.ndarray] | None) -> tup
     level = np.interp(visits["step"], *levels)
     is_sound = np.isfinite(level)  # Once most losses are NaN, the weights are to blame.
     excess = np.where(is_sound, loss - np.where(is_sound, level, 0), 0)
+    # While the model is untrained its losses scatter more, so the same excess means less.
+    halfway = max(float(np.interp(levels[0][-1] / 2, *levels)), _LOWEST_LEVEL)
+    if math.isfinite(halfway):
+        excess *= np.sqrt(halfway / np.where(is_sound, level, 0).clip(halfway))
     # A later loss says more, since the model has by then learnt what the other rows teach.
     return excess.astype(np.float32), (is_sound * visits["step"]).astype(np.float32)
 

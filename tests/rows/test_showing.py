@@ -168,7 +168,7 @@ def test_a_spikes_finding_names_the_rows_that_caused_it(tmp_path):
 
 def test_the_ranking_allows_for_the_step(tmp_path):
     steps = np.repeat(np.arange(1, 201), 8)
-    losses = 1 + 9 / steps + np.random.default_rng(0).normal(0, 0.05, len(steps))
+    losses = (1 + 9 / steps) * np.random.default_rng(0).uniform(0.8, 1.2, len(steps))
     losses[[900, 1599]] += 2  # still far below the first steps' losses
     losses[1200:1216] += 1.5  # two whole batches
     (ledger := Ledger(tmp_path)).begin(0)
