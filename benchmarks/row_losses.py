@@ -17,6 +17,7 @@ import tracemalloc
 from contextlib import ExitStack
 from pathlib import Path
 
+import datasets
 import numpy as np
 import torch
 import transformers
@@ -160,6 +161,7 @@ def main():
     logging.getLogger("hf_trainkit").setLevel(logging.WARNING)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
     measures[options.measure](options)
 
 

@@ -60,8 +60,8 @@ class BatchRows:
             return bounds[np.r_[0, drawn.documents.cumsum(dtype=np.int64)]]
         expected = drawn.most_rows if drawn.indices is None else len(drawn.indices)
         # It may pad the whole to a round length.
-        is_padded = len(bounds) > expected + 1 and not self._is_counted[bounds[-2] :].any()
-        return bounds[[0, -1]] if expected == 1 else bounds[:-1] if is_padded else bounds
+        is_padded = len(bounds) > expected and not self._is_counted[bounds[expected] :].any()
+        return bounds[[0, -1]] if expected == 1 else bounds[: expected + 1] if is_padded else bounds
 
     def columns(self) -> Visits:
         kind, losses, labels, predictions = self._account

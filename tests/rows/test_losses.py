@@ -240,8 +240,8 @@ def test_a_row_without_labels_is_left_out_and_one_with_nan_comes_first(tmp_path)
     ids = [[5, 6, index + 7] for index in range(12)]
     rows = [{"input_ids": each, "labels": np.nan if index == 9 else 1.0} for index, each in enumerate(ids)]
     parts = {"train_dataset": rows, "data_collator": default_data_collator}
-    trainer = still_trainer(tmp_path, tiny("bert", "rows", num_labels=1), parts=parts, group_by=None)
-    trainer.create_optimizer().step = lambda *_: None  # which would make the weights NaN
+    model = tiny("bert", "rows", num_labels=1)
+    trainer = still_trainer(tmp_path, model, parts=parts, group_by=None, per_device_train_batch_size=12)
     trainer.train()
     assert worst_rows(trainer).row[0] == 9
     rows = [

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from datasets import Dataset
 
@@ -15,6 +16,8 @@ from tests.support.rows import FLIPPED, GARBAGE, assert_losses, learning_trainer
 
 OUT, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 QUICK = {"ddp_timeout": 60}
+# On several CPU processes transformers 4 loads the optimizer to "cpu:0", which torch does not know.
+torch.serialization.register_package(1, lambda _: None, lambda data, to: data if to == "cpu:0" else None)
 
 
 def found_across_a_resume(task, count):
