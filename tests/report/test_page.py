@@ -39,6 +39,8 @@ def test_one_line_changes_nothing_says_little_and_leaves_a_folder_fit_to_share(t
     assert page.within("strong") == ["No findings"]
     assert page.within("h2") == [
         "Curves",
+        "Confusion matrix",
+        "Suspect rows",
         "Metrics without a chart",
         "What was checked",
         "Where the time went",
