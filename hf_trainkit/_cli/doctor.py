@@ -66,7 +66,7 @@ def _report(name: str, run: Run | None, result: Examination) -> str:
     lines = [f"{finding}\n" for finding in result.findings]
     lines += [f"{count} in {name}. {_scope(run, has_faults(result.findings))}", result.coverage()]
     wrap = textwrap.TextWrapper(100, "  ", "    ", break_on_hyphens=False).fill
-    if run and run.status.stage is not Stage.UNKNOWN:
+    if run:
         lines = [str(run.status), *map(wrap, run.status.details()), "", *lines]
     return "\n".join([*lines, *map(wrap, result.skipped_lines())])
 
@@ -78,5 +78,7 @@ def _scope(run: Run | None, found: bool) -> str:
     logs = sum("loss" in entry for entry in run.history)
     total = f" of {run.max_steps:,}" if run.max_steps else ""
     scope = f"Its history has {counted(logs, 'training log')}, up to step {run.last_step:,}{total}."
-    scope += " How it ended is unknown." * (run.status.stage is Stage.UNKNOWN)
-    return scope if logs > 2 or found else f"{scope} That is too few to judge: lower logging_steps."
+    if logs > 2 or found:
+        return scope
+    is_cut_short = run.status.has_died or run.status.stage is Stage.RUNNING
+    return f"{scope} That is too few to judge{'' if is_cut_short else ': lower logging_steps'}."

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
@@ -62,6 +63,7 @@ class CombinedTensorBoardCallback(CurveCallback):
         self._search_name: str | None = None
         self._announced_root: str | None = None
         self._is_behind = False
+        self._needs_folder = True  # or else one that cannot be written is only a warning
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -93,6 +95,12 @@ class CombinedTensorBoardCallback(CurveCallback):
         return None if self._is_behind else self._run
 
     def _open(
+        self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
+    ) -> None:
+        with nullcontext() if self._needs_folder else self._contained():
+            self._open_folder(start, args, state, trainer)
+
+    def _open_folder(
         self, start: Start, args: TrainingArguments, state: TrainerState, trainer: Trainer | None
     ) -> None:
         stored = stored_state(state, "tensorboard")

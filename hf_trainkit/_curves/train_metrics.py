@@ -156,7 +156,8 @@ class TrainMetricsCallback(Subscriber):
     ) -> Callable[..., Any]:
         self._warn(
             "TrainMetricsCallback calls compute_metrics on training rows too. If that must not happen, as "
-            "when it saves files or keeps a best score, use recommended_callbacks(train_metrics=False).",
+            "when it saves files or keeps a best score, use recommended_callbacks(train_metrics=False) "
+            "or `hf-trainkit run --without train-metrics`.",
             level=logging.INFO,
         )
         needs_groups = is_sharded(trainer)  # It may call the model.

@@ -34,6 +34,11 @@ class Failure(NamedTuple):
     reason: str  # follows "because"
     details: str = ""  # the traceback, if the job raised
 
+    @property
+    def shareable_reason(self) -> str:
+        """Return it without the exception in brackets, whose text may quote the user's data."""
+        return self.reason.partition(" (")[0]
+
 
 def can_fork() -> bool:
     return sys.platform == "linux" and os.path.isdir("/proc/self/fd")

@@ -74,7 +74,7 @@ class Monitor:
                 finding = question(probe)
             except Exception as error:
                 note_swallowed(error)
-                self._run.step_aside(probe.code, f"it cannot work on this run ({error!r})")
+                self._run.step_aside(probe.code, f"it cannot work on this run ({type(error).__name__})")
                 self._probes.remove(probe)
                 continue
             if finding:
@@ -255,10 +255,11 @@ class Monitor:
         except Exception as error:
             note_swallowed(error)
             self._first_batches.is_open = False
-            reason = f"they cannot work on this run ({error!r})"
+            reason = "they cannot work on this run"  # The error's text may quote data, so it is not stored.
             self._run.tally.skip([check.code for check in SETUP_CHECKS], reason)
             self._run.warn(
-                f"TrainingHealthCallback skips its checks for {_SETUP}: {reason}.", on_any_rank=True
+                f"TrainingHealthCallback skips its checks for {_SETUP}: {reason} ({error!r}).",
+                on_any_rank=True,
             )
 
     def _take_notices(self) -> None:

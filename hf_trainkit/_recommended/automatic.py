@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from hf_trainkit._curves.tensorboard import CombinedTensorBoardCallback
 from hf_trainkit._fast.callback import PaddingFreeCallback
 from hf_trainkit._recommended.callbacks import recommended_callbacks
 from hf_trainkit._recommended.choices import CALLBACK_NAMES, LAUNCHED, PADDING_FREE
@@ -30,6 +31,9 @@ class AutomaticCallback(Subscriber):
             if type(ours).__name__ not in left_out
             and not any(isinstance(theirs, type(ours)) for theirs in callbacks_of(trainer))
         ]
+        for ours in self._added:
+            if isinstance(ours, CombinedTensorBoardCallback):
+                ours._needs_folder = False  # The script runs without one, and cannot be given a log_dir.
         # The handler is looping over this list, so the new ones get this event too.
         callbacks_of(trainer).extend(self._added)
 

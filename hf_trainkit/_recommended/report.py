@@ -73,7 +73,7 @@ class ReportCallback(StatusKeeper):
     def __init__(self) -> None:
         self._warn = WarnOnce(__name__)
         self._schedule: _Schedule | None = None  # while the main process trains
-        self._is_watching = False
+        self._has_yet_to_watch = False
         self._display_id: str | None = None
         self._has_news = False
         self._next_drawing = 0.0
@@ -83,16 +83,19 @@ class ReportCallback(StatusKeeper):
         # The trials of a search, and the attempts of auto_find_batch_size, take turns in one view.
         if not trainer or not (trainer.state.is_hyper_param_search or trainer.args.auto_find_batch_size):
             self._display_id = None
-        self._has_news, self._next_drawing, self._is_watching = False, 0.0, False
+        self._has_news, self._next_drawing, self._has_yet_to_watch = False, 0.0, True
         super().on_train_begin()
 
     def on_epoch_begin(self, *events: Any, **kwargs: Any) -> None:
         if trainer := self._find_trainer():
             call_last(trainer, self)  # The page must have the others' closing findings and figures.
-            # By now, every callback that wants the signal for itself has found it untouched.
-            if not self._is_watching:
-                self._is_watching = True
-                watch_sigterm(partial(_on_sigterm, weakref.ref(trainer)))
+        self._watch_sigterm()
+
+    def _watch_sigterm(self) -> None:
+        """Only after `on_train_begin`, so that a callback that wants the signal finds it untouched."""
+        if self._has_yet_to_watch and (trainer := self._find_trainer()):
+            self._has_yet_to_watch = False
+            watch_sigterm(partial(_on_sigterm, weakref.ref(trainer)))
 
     def _on_batches(self, trainer: Trainer, batches: list[Any], began: float, waited: float) -> None:
         note_shapes(trainer, batches)
@@ -113,6 +116,7 @@ class ReportCallback(StatusKeeper):
             self._has_news, self._next_drawing = False, began + pause
 
     def on_prediction_step(self, *events: Any, **kwargs: Any) -> None:
+        self._watch_sigterm()  # eval_on_start comes before the first epoch.
         self._refresh()
 
     def on_save(self, *events: Any, **kwargs: Any) -> None:
@@ -121,10 +125,12 @@ class ReportCallback(StatusKeeper):
             self._refresh()
 
     def on_train_end(self, *events: Any, **kwargs: Any) -> None:
+        self._has_yet_to_watch = False
         super().on_train_end()
         unwatch_sigterm()
 
     def _on_train_error(self, trainer: Trainer, error: BaseException) -> None:
+        self._has_yet_to_watch = False
         super()._on_train_error(trainer, error)
         unwatch_sigterm()  # Only now, since a launcher sends SIGTERM as soon as one rank has failed.
 

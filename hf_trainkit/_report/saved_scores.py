@@ -1,9 +1,11 @@
 """The scores that `trainer.save_metrics` leaves in a folder, which a saved history often lacks."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from hf_trainkit._history.history import flattened
 from hf_trainkit._history.points import as_number, is_closing_summary
 from hf_trainkit._history.run import Run
 from hf_trainkit._log import get_logger
@@ -19,7 +21,7 @@ def with_saved_scores(run: Run) -> Run:
     for file in (run.output_dir / name for name in _FILES):
         try:
             if file.is_file() and not _is_older(file.stat().st_mtime, run):
-                saved |= dict(json.loads(file.read_bytes()))
+                saved |= dict(json.loads(file.read_bytes(), object_hook=_unquoted))
         except (OSError, ValueError, TypeError, RecursionError) as error:
             logger.warning("%s cannot be read (%s), so its scores are left out.", file, error)
     closing: dict[str, Any] = next(filter(is_closing_summary, reversed(run.history)), {})
@@ -28,7 +30,23 @@ def with_saved_scores(run: Run) -> Run:
     # What follows a closing summary is known to be of the best step's weights, if those were loaded.
     end = [] if closing else [{"total_flos": None, "train_runtime": saved.get("train_runtime")}]
     entries = [entry | {"step": run.last_step} for entry in (*end, *_evaluations(saved))]
+    texts = [key for entry in entries for key, value in flattened(entry).items() if isinstance(value, str)]
+    if texts:
+        logger.warning(
+            "These saved scores in %s are text and not numbers, so they are left out: %s.",
+            run.output_dir,
+            ", ".join(map(repr, texts)),
+        )
     return replace(run, history=[*run.history, *entries])
+
+
+def _unquoted(scores: dict[str, Any]) -> dict[str, Any]:
+    """Scripts save a score as "0.83" when they round it by formatting, or dump it with `default=str`."""
+    for key, value in scores.items():
+        if isinstance(value, str):
+            with suppress(ValueError):
+                scores[key] = float(value)
+    return scores
 
 
 def _is_older(written: float, run: Run) -> bool:

@@ -65,7 +65,9 @@ def keep_run(trainer: Trainer) -> None:
         with replacing(file) as scratch:
             scratch.write_text(json.dumps(record) + "\n", encoding="utf-8")
     except Exception as error:
-        _warn(trainer)(f"Could not write {file} ({error}). trainer.save_state() saves the same history.")
+        _warn(trainer)(
+            f"Could not write {file} ({error}). trainer.save_state() saves the same history.", about="writing"
+        )
 
 
 def _numbers(entry: dict[str, Any]) -> dict[str, Any]:

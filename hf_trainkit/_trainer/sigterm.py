@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 _PATIENCE_SECONDS, _STUCK_SECONDS = 5, 1
@@ -56,9 +57,13 @@ class _Watch:
         self.listener.start()
 
     def end_process(self) -> None:
-        if self._has_begun.acquire(blocking=False):
-            threading.Thread(target=self._speak, daemon=True).start()
-        self._is_done.wait(_PATIENCE_SECONDS)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self._is_done.is_set() and (left := deadline - time.monotonic()) > 0:
+            # Other handlers run meanwhile. DataLoader's raises if the same SIGTERM has ended its workers.
+            with suppress(BaseException):
+                if self._has_begun.acquire(blocking=False):
+                    threading.Thread(target=self._speak, daemon=True).start()
+                self._is_done.wait(left)
         _die()
 
     def _speak(self) -> None:

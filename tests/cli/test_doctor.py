@@ -21,7 +21,9 @@ def test_findings_exit_1_as_text_and_as_json(tmp_path, capsys):
     text = capsys.readouterr().out
     assert main(["doctor", "--json", run]) == 1
     (finding,) = json.loads(capsys.readouterr().out)
-    assert text.startswith(f"loss-spike at step 510\n  {finding['evidence']}\n  Fix: {finding['fix']}\n")
+    status, rest = text.split("\n\n", 1)
+    assert status == "Ending unknown: its files stop at step 510."
+    assert rest.startswith(f"loss-spike at step 510\n  {finding['evidence']}\n  Fix: {finding['fix']}\n")
     assert list(finding) == ["code", "step", "evidence", "fix"]
 
 
@@ -30,7 +32,7 @@ def test_several_runs_are_judged_each_under_its_name(tmp_path, capsys):
     bad = str(write_run(tmp_path / "bad", training_logs([*falling(), 9.0])))
     assert main(["doctor", good, bad]) == 1
     text = capsys.readouterr().out
-    assert text.index(f"No findings in {good}") < text.index(f"== {bad}\nloss-spike")
+    assert text.index(f"No findings in {good}") < text.index(f"== {bad}\n") < text.index("loss-spike at")
     assert main(["doctor", "--json", good, bad]) == 1
     assert [(each["run"], each["code"]) for each in json.loads(capsys.readouterr().out)] == [
         (bad, "loss-spike")

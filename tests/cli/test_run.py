@@ -125,6 +125,25 @@ def test_trls_own_script_gets_its_page(tmp_path, monkeypatch, launched):
     assert "Finished at step 3." in Page(tmp_path / "out/report.html").text
 
 
+@pytest.mark.slow
+@pytest.mark.swallows
+def test_a_folder_that_cannot_take_the_curves_does_not_stop_a_script(tmp_path, launched, caplog):
+    launched()
+    (tmp_path / "runs").touch()
+    assert classifier_trainer(tmp_path).train().global_step == 8
+    assert caplog.text.count("cannot write to") == 1
+    assert "Finished at step 8." in Page(tmp_path / "report.html").text
+
+
+@pytest.mark.slow
+@pytest.mark.swallows
+def test_a_runs_file_that_cannot_be_written_is_one_warning(tmp_path, launched, caplog):
+    launched()
+    (tmp_path / "trainkit_run.json").mkdir()
+    classifier_trainer(tmp_path, save_strategy="steps", save_steps=4).train()
+    assert caplog.text.count("saves the same history") == 1
+
+
 def test_a_callback_of_the_scripts_stands_in_for_ours_whenever_it_is_added(tmp_path, launched):
     class Watchful(kit.TrainingHealthCallback):
         pass

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,9 +93,47 @@ def test_before_its_first_checkpoint_a_run_has_replaced_the_page_of_the_one_befo
             time.sleep(0.05)
         assert doctor(tmp_path, capsys) == (0, "Running when last heard of, at step 0 of 12.")
     assert status_on(tmp_path) == "Running when last heard of, at step 0 of 12."
+    main(["doctor", str(tmp_path)])
+    assert "logging_steps" not in capsys.readouterr().out
     assert doctor(tmp_path, capsys) == (1, "Last heard of at step 0 of 12.")
     assert main(["doctor", "--json", str(tmp_path)]) == 1
     assert [each["code"] for each in json.loads(capsys.readouterr().out)] == ["last-heard-of"]
+
+
+def test_sigterm_that_also_ends_the_loaders_workers_is_still_what_ends_the_run(tmp_path):
+    codes, output = endings.run(1, tmp_path, endings.terminate_the_job, 2, dataloader_num_workers=2)
+    assert codes == [-signal.SIGTERM], output
+    assert status_on(tmp_path) == "Interrupted by SIGTERM at step 2 of 12."
+
+
+def test_sigterm_is_watched_during_an_evaluation_before_the_first_step_but_not_after_the_last(tmp_path):
+    def look(_):
+        is_watched.append(signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL)
+        return {}
+
+    is_watched, parts = [], {"trainer": {"compute_metrics": look}, "max_steps": 1, "eval_strategy": "no"}
+    trainer = classifier_trainer(tmp_path, [report.ReportCallback], eval_on_start=True, **parts)
+    trainer.train()
+    trainer.evaluate()
+    assert is_watched == [True, False]
+
+
+@pytest.mark.swallows
+def test_the_text_of_an_error_in_a_dataset_is_in_none_of_the_runs_files(tmp_path):
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(rows)
+
+        def __getitem__(self, index):
+            return endings.fail() if index == 40 else rows[index]
+
+    rows, parts = list(classification_rows()), {"train_dataset": Rows()}
+    saving = {"max_steps": 16, "save_strategy": "steps", "save_steps": 4}
+    with pytest.raises(KeyError):
+        classifier_trainer(tmp_path, kit.recommended_callbacks(), trainer=parts, **saving).train()
+    assert "your code failed in a forked process" in (tmp_path / RUN_FILE).read_text()
+    files = filter(Path.is_file, tmp_path.rglob("*"))
+    assert not [file for file in files if endings.PRIVATE.encode() in file.read_bytes()]
 
 
 def test_sigterm_ends_a_process_that_is_stuck_outside_python(tmp_path):

@@ -62,6 +62,15 @@ def test_scores_of_another_run_or_in_a_damaged_file_are_left_out(tmp_path, conte
     assert "eval f1" not in page_of(tmp_path, tmp_path).text
 
 
+def test_a_quoted_score_is_read_and_other_text_is_named(tmp_path, caplog):
+    write_run(tmp_path, training_logs(falling()), closing_summary(500))
+    (tmp_path / "eval_results.json").write_text('{"eval_f1": "0.625", "eval_accuracy": "71,5 %"}')
+    page = page_of(tmp_path, tmp_path)
+    assert "eval f1 0.625 at step 500" in page.text
+    assert "71,5" not in page.source
+    assert "are text and not numbers, so they are left out: 'eval_accuracy'." in caplog.text
+
+
 @pytest.mark.slow
 def test_the_runs_file_has_no_folder_of_an_eval_set(tmp_path):
     sets = {f"/home/sam/{part}/val.json": classification_rows(8) for part in "ab"}

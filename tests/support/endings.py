@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -39,6 +40,13 @@ def terminate_while_stuck():
     threading.Timer(0.2, terminate).start()
     for _ in range(2):
         libc.pthread_mutex_lock(mutex)
+
+
+def terminate_the_job():
+    """As a scheduler does: from outside, and the loader's workers too. This group is the run's own."""
+    sender = f"import os; os.killpg({os.getpid()}, {signal.SIGTERM:d})"
+    subprocess.Popen([sys.executable, "-c", sender], start_new_session=True)
+    time.sleep(60)
 
 
 def terminate_under_a_later_handler():

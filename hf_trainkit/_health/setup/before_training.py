@@ -66,7 +66,7 @@ def _read(trainer: Trainer) -> SeenRows:
 
 def _unread(failure: Failure) -> SeenRows:
     WarnOnce(__name__)(f"diagnose does not check the training rows, because {failure.reason}.")
-    return SeenRows(why_none=failure.reason)
+    return SeenRows(why_none=failure.shareable_reason)
 
 
 def _can_measure(trainer: Trainer) -> bool:

@@ -55,7 +55,7 @@ def _verdict(overlaps: list[Overlap]) -> Problem | None:
     if problem := next((each for each in overlaps if isinstance(each, Problem)), None):
         return problem
     if failure := next((each for each in overlaps if isinstance(each, Failure)), None):
-        raise Skip(failure.reason)
+        raise Skip(failure.shareable_reason)
     return None
 
 
