@@ -87,6 +87,7 @@ def train(folder, action=None, step=0, rank=0, resume=False, **arguments):
     callbacks = [*kit.recommended_callbacks(), At(step, action) if acts else TrainerCallback()]
     # transformers 4 cannot load an optimizer's state on two CPUs.
     saving = {"save_strategy": "steps", "save_steps": 4, "save_only_model": True, "max_steps": STEPS}
+    saving["lr_scheduler_type"] = "constant"  # A schedule that starts over on a resume is a finding.
     trainer = classifier_trainer(folder, callbacks, **saving | arguments)
     assert trainer.args.world_size == int(os.environ.get("WORLD_SIZE", 1))
     trainer.model_accepts_loss_kwargs = False  # or BERT's loss is scaled on two ranks, which is a finding
