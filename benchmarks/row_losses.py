@@ -29,7 +29,8 @@ from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
 from hf_trainkit import RowLossCallback, worst_rows
 from hf_trainkit._rows.ledger import Ledger
 from hf_trainkit._rows.ranking import ranked
-from hf_trainkit._trainer.hooks import _METHODS, Hooks
+from hf_trainkit._trainer.hooks import Hooks
+from hf_trainkit._trainer.stand_ins import METHODS
 
 QUIET = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
 
@@ -48,7 +49,7 @@ def cost_of(title, parts, **arguments):
         for event in EVENTS:
             patches.enter_context(watch.timing(callback, event, "rows"))
         patches.enter_context(watch.timing(Hooks, "_call", "rows"))
-        for method in filter(vars(Trainer).__contains__, _METHODS):
+        for method in filter(vars(Trainer).__contains__, METHODS):
             patches.enter_context(watch.timing(Trainer, method, "training"))
         trainer = quiet_trainer(folder, model, collator, rows, [callback], logging_steps=10, **arguments)
         watch.book()

@@ -1,4 +1,4 @@
-"""The events that Trainer lacks, as a feature sees them. `hooks.py` makes them happen."""
+"""The events that Trainer lacks, as a feature sees them. `stand_ins.py` makes them happen."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
