@@ -31,7 +31,7 @@ _GATHER_EVERY = 256  # steps, so that no rank holds much however seldom the run 
 class _Loops:
     training: Loop | None = None
     evaluation: Loop | None = None
-    given_sets: Any = None  # what `evaluate()` was called with
+    asked: dict[str, Any] = field(default_factory=dict)  # what `evaluate()` was called with
     keeper: RowKeeper | None = None  # on the main rank
     curves: set[str] = field(default_factory=set)  # the groups that have one
 
@@ -127,7 +127,7 @@ class RowLossCallback(Subscriber):
 
     def _before_evaluation(self, trainer: Trainer, options: dict[str, Any]) -> None:
         if loops := self._open(trainer):
-            loops.given_sets = options.get("eval_dataset")
+            loops.asked = options
 
     def _on_evaluation_begin(self, trainer: Trainer, loader: Any, prefix: str) -> None:
         if not (loops := self._open(trainer)):
@@ -137,7 +137,7 @@ class RowLossCallback(Subscriber):
             return
         dataset, column = dataset_of(loader), None
         if Phase.EVALUATION in Hooks.of(trainer).phases:
-            dataset, column = _evaluated_set(trainer, loops.given_sets, prefix), self.group_by
+            dataset, column = _evaluated_set(trainer, loops.asked, prefix, dataset), self.group_by
         split = TRAIN_SET if prefix == TRAIN else prefix
         loops.evaluation = loop = Loop(trainer, split, False, partial(self._step_aside, "evaluation"))
         try:
@@ -222,10 +222,12 @@ class RecommendedRowLossCallback(RowLossCallback):
     _is_asked_for = False
 
 
-def _evaluated_set(trainer: Trainer, given: Any, prefix: str) -> Any:
+def _evaluated_set(trainer: Trainer, asked: dict[str, Any], prefix: str, loaded: Any) -> Any:
     """Return the set as the user gave it. The loader's has lost the columns that the model does not take."""
+    given = asked.get("eval_dataset")
     sets = trainer.eval_dataset if given is None or isinstance(given, str) else given
     if not isinstance(sets, dict):
-        return sets
+        # A subclass or a callback may evaluate a further set meanwhile, under a prefix of its own.
+        return sets if prefix == asked.get("metric_key_prefix", "eval") else loaded
     names = [given] if isinstance(given, str) else [name for name in sets if prefix.endswith(f"_{name}")]
-    return sets.get(max(names, key=lambda name: len(str(name)), default=""))
+    return sets.get(max(names, key=lambda name: len(str(name)), default=""), loaded)

@@ -16,6 +16,7 @@ from transformers.trainer_utils import RemoveColumnsCollator
 
 from hf_trainkit._data.rows import is_stored, number_per_row
 from hf_trainkit._errors import InputError
+from hf_trainkit._sinks.folders import shortened
 from hf_trainkit._trainer.host_copies import on_host
 from hf_trainkit._trainer.loaders import replace_users_collator, users_collator
 
@@ -55,7 +56,7 @@ class StoredGroups:
             )
         labels = dict(enumerate(feature.names)) if isinstance(feature, datasets.ClassLabel) else {}
         found = zip(used.tolist(), values.take(used).to_pylist(), strict=True)
-        self._names = {code: str(labels.get(value, value)) for code, value in found}
+        self._names = {code: _name(labels.get(value, value)) for code, value in found}
 
     def begin_pass(self) -> None:
         pass
@@ -93,7 +94,7 @@ class CarriedGroups:
         if not isinstance(batch, MutableMapping) or _KEY not in batch:
             return None
         rows = on_host(batch.pop(_KEY)).numpy()
-        return [row[1:].tobytes().rstrip(b"\0").decode(errors="ignore") if row[0] else None for row in rows]
+        return [row[1:].tobytes().rstrip(b"\0").decode() if row[0] else None for row in rows]
 
 
 class _Carrying(RemoveColumnsCollator):
@@ -115,7 +116,11 @@ def _as_bytes(row: Any, column: str) -> bytes:
     if not isinstance(row, Mapping) or column not in row:
         return bytes(1 + _LONGEST_NAME)
     value = row[column].tolist() if hasattr(row[column], "tolist") else row[column]
-    return b"\1" + str(value).encode(errors="ignore")[:_LONGEST_NAME].ljust(_LONGEST_NAME, b"\0")
+    return b"\1" + _name(value).encode().ljust(_LONGEST_NAME, b"\0")
+
+
+def _name(value: object) -> str:
+    return shortened(str(value).encode(errors="ignore").decode(), _LONGEST_NAME)
 
 
 class GroupLosses:
@@ -142,7 +147,7 @@ class GroupLosses:
             if name in named or len(named) < MOST_GROUPS:
                 named.add(name)
                 loss = self.weighted[name] / self.weights[name] * scale
-                logs[f"{_escaped(column)}/{_escaped(name[:_LONGEST_NAME])}_loss"] = loss
+                logs[f"{_escaped(column)}/{_escaped(name)}_loss"] = loss
             else:
                 warn(f"Only the first {MOST_GROUPS} values of group_by={column!r} get a curve.")
         return logs

@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 from transformers import Trainer
+from transformers.trainer_utils import has_length
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.confusion import Confusion, stored_confusions
@@ -45,6 +46,10 @@ class RowKeeper:
     def begin_training(self, trainer: Trainer) -> None:
         """A fresh run replaces an earlier one's record, and a resumed one goes on from its checkpoint."""
         stored, step = stored_state(trainer.state, OWNER), trainer.state.global_step
+        size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
+        if stored.setdefault("size", size) != size:  # as when the user has dropped the suspects
+            logger.info("The training set has changed its size, so its rows have other numbers now.")
+            stored.update(size=size, id=uuid.uuid4().hex[:12])
         self._training = split = _Split(self, TRAIN, stored.setdefault("id", uuid.uuid4().hex[:12]))
         try:
             earlier = split.ledger.about() if step and split.ledger.folder.is_dir() else None
@@ -55,7 +60,7 @@ class RowKeeper:
             earlier, is_continued = None, False
             split.ledger.begin(0)
         if earlier and is_continued:
-            split.about.texts = earlier.texts
+            split.about.texts, split.about.classes = earlier.texts, earlier.classes
         elif step:
             logger.info("RowLossCallback has no record up to step %s here, and begins after it.", f"{step:,}")
         # What this Trainer has evaluated before its first step is of this run too.

@@ -9,7 +9,7 @@ Training only appends, so its memory does not grow with the data, and a resume o
 import json
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,13 @@ def saved_rows_folder(run_folder: Path) -> Path:
     """A search's trial keeps its rows in the output folder, which is the one above its own."""
     own, of_trial = rows_folder(run_folder), rows_folder(run_folder.parent, run_folder)
     return of_trial if of_trial.is_dir() and not own.is_dir() else own
+
+
+def run_id(states: Any) -> str | None:
+    """Return the id of a run's record, from the states of its callbacks."""
+    ours = states.get("hf_trainkit") if isinstance(states, Mapping) else None
+    stored = ours.get(OWNER) if isinstance(ours, dict) else None
+    return stored.get("id") if isinstance(stored, dict) else None
 
 
 def joined(parts: Sequence[Visits]) -> Visits:

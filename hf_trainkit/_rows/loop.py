@@ -9,6 +9,7 @@ import datasets
 import torch
 from transformers import Trainer
 
+from hf_trainkit._data.rows import is_stream
 from hf_trainkit._errors import InputError
 from hf_trainkit._log import note_swallowed
 from hf_trainkit._rows.groups import CarriedGroups, GroupLosses, StoredGroups
@@ -16,7 +17,7 @@ from hf_trainkit._rows.order import Drawn, Order, RowsHidden
 from hf_trainkit._rows.row_losses import RowLosses, Share, Weight
 from hf_trainkit._trainer.averaging import rows_that_count, share_of_step
 from hf_trainkit._trainer.events import Batch
-from hf_trainkit._trainer.loaders import dataset_of, torch_loader
+from hf_trainkit._trainer.loaders import torch_loader
 from hf_trainkit._trainer.loss_form import accumulated_batches
 from hf_trainkit._trainer.model import is_compiled, model_of
 from hf_trainkit._trainer.ranks import gather_between_cpus
@@ -40,12 +41,11 @@ class Loop:
         """`dataset` is the loader's, as the user gave it. Raises InputError for a column that is no use."""
         with self._contained():
             self._order = Order(trainer, loader, dataset)
-            inner = torch_loader(loader)
+            if column is None or (inner := torch_loader(loader)) is None:
+                return
             is_arrow = isinstance(dataset, datasets.Dataset) and column in dataset.column_names
-            if column is not None and is_arrow and len(dataset) == len(dataset_of(loader)):
-                self._groups = StoredGroups(dataset, column)
-            elif column is not None and inner is not None:
-                self._groups = CarriedGroups(inner, column)
+            is_indexed = is_arrow and not is_stream(inner.dataset)
+            self._groups = StoredGroups(dataset, column) if is_indexed else CarriedGroups(inner, column)
 
     def begin_pass(self) -> None:
         if self._order and not self._losses.obstacle:
@@ -94,10 +94,8 @@ class Loop:
             return
         with self._contained():
             if self._is_training:
-                share, adds_up = (
-                    share_of_step(trainer),
-                    accumulated_batches(trainer, batch.num_items is not None),
-                )
+                share = share_of_step(trainer)
+                adds_up = accumulated_batches(trainer, batch.num_items is not None)
                 weight = Weight(1 if adds_up > 1 else share, share)
             else:
                 loading, rows = trainer.accelerator.gradient_state, rows_that_count(trainer)

@@ -1,5 +1,6 @@
 """Which rows of its dataset each batch holds. The loader's sampler knows, so no id column is needed."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from hf_trainkit._data.batches import is_stock_collator
-from hf_trainkit._data.rows import is_stored, is_stream, number_per_row
+from hf_trainkit._data.rows import is_stored, is_stream, number_per_row, stored_blocks
 from hf_trainkit._trainer.host_copies import on_host
 from hf_trainkit._trainer.loaders import torch_loader
 from hf_trainkit._trainer.methods import only_libraries_define
 from hf_trainkit._trainer.sharding import splits_forward_pass
 
-_COMPARED_BATCHES = 4
+_COMPARED_BATCHES, _COMPARED_ROWS = 4, 8
+_MOST_ROWS = 2**32  # that the record can number
 
 
 class RowsHidden(Exception):
@@ -53,15 +55,13 @@ class Order:
             raise RowsHidden("the batches do not come from a torch DataLoader")
         if reason := _obstacle(trainer, loader, inner):
             raise RowsHidden(reason)
+        if not is_stream(inner.dataset) and _has_other_rows(inner.dataset, dataset):
+            raise RowsHidden("the loader has other rows than the Trainer's dataset, or another order of them")
         self._tap, self._indices, self._ranks = None, deque[np.ndarray](), trainer.args.world_size
         self._drawn = self._skipped = 0
-        # A subclass may have built the loader from other rows than these.
-        is_same = has_length(dataset) and has_length(inner.dataset) and len(dataset) == len(inner.dataset)
-        self._stored = dataset if is_same and is_stored(dataset) else None
+        self._stored = dataset if is_stored(dataset) else None
         self._to_compare = 0 if is_stock_collator(trainer.data_collator) else _COMPARED_BATCHES
-        is_packed = (
-            is_same and isinstance(dataset, datasets.Dataset) and "seq_lengths" in dataset.column_names
-        )
+        is_packed = isinstance(dataset, datasets.Dataset) and "seq_lengths" in dataset.column_names
         self._documents = number_per_row(dataset, "seq_lengths", pc.list_value_length) if is_packed else None
         is_split = trainer.accelerator.split_batches and isinstance(loader, DataLoaderDispatcher)
         self._batch_size = (inner.batch_size or 1) // (self._ranks if is_split else 1)
@@ -87,7 +87,7 @@ class Order:
             first = (self._skipped + self._drawn - 1) * self._batch_size * self._ranks
             return Drawn(None, first_place=first, most_rows=self._batch_size)
         if not self._indices or not len(indices := self._indices.popleft()):
-            raise RowsHidden("the loader's sampler does not give the numbers of a batch's rows")
+            raise RowsHidden("the loader's sampler does not give the rows' numbers, from 0 to 2**32 - 1")
         if self._stored is not None and self._to_compare and isinstance(batch, Mapping):
             self._to_compare -= 1
             if _is_reordered([self._stored[index] for index in indices.tolist()], batch):
@@ -114,6 +114,23 @@ def _obstacle(trainer: Trainer, loader: Any, inner: torch.utils.data.DataLoader)
     return None
 
 
+def _has_other_rows(loaded: Any, dataset: Any) -> bool:
+    """A subclass may choose or sort the rows before it builds its loader, and their numbers would mislead."""
+    if loaded is dataset or not has_length(dataset):
+        return False
+    if len(loaded) != len(dataset) or isinstance(loaded, torch.utils.data.Subset):
+        return True
+    both: list[Any] = [loaded, dataset]
+    if not all(type(each) is datasets.Dataset and "input_ids" in each.column_names for each in both):
+        return False
+    some = range(0, len(dataset), max(len(dataset) // _COMPARED_ROWS, 1))
+    one, other = (
+        [row for block in stored_blocks(each, ["input_ids"], some, math.inf) for row in block.to_pylist()]
+        for each in both
+    )
+    return one != other
+
+
 def _is_reordered(rows: list[Any], batch: Mapping[str, Any]) -> bool:
     """Return whether the batch has the stored rows' tokens or labels, but in another order."""
     mask = batch.get("attention_mask")
@@ -123,7 +140,8 @@ def _is_reordered(rows: list[Any], batch: Mapping[str, Any]) -> bool:
             cells = on_host(cells)
             if isinstance(mask, torch.Tensor) and mask.shape == cells.shape:
                 cells = [row[is_real] for row, is_real in zip(cells, on_host(mask).bool(), strict=True)]
-            stored = [repr(np.ravel(row[stored_name]).tolist()) for row in rows]
+            # As objects, since a row may be ragged until the collator has padded it.
+            stored = [repr(np.asarray(row[stored_name], object).ravel().tolist()) for row in rows]
             given = [repr(row.flatten().tolist()) for row in cells]
             if stored != given and sorted(stored) == sorted(given):
                 return True
@@ -173,10 +191,11 @@ def _noting(batches: Iterator[Any], skipped: int, noted: deque[np.ndarray]) -> I
         if number >= skipped:
             # A dataset may take keys of any kind, and nothing here may raise or use them up.
             is_plain = isinstance(batch, list | tuple | range | np.ndarray | torch.Tensor)
-            is_plain = is_plain and all(isinstance(key, int) or _is_index(key) for key in batch)
+            is_plain = is_plain and all(map(_is_index, batch))
             noted.append(np.array(list(map(int, batch)) if is_plain else (), dtype=np.int64))
         yield batch
 
 
 def _is_index(key: Any) -> bool:
-    return isinstance(key, np.integer) or (isinstance(key, torch.Tensor) and not key.ndim)
+    is_number = isinstance(key, int | np.integer) or (isinstance(key, torch.Tensor) and not key.ndim)
+    return is_number and 0 <= int(key) < _MOST_ROWS

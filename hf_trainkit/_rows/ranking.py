@@ -13,12 +13,22 @@ from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN
 from hf_trainkit._history.run import RunSource, as_path, checkpoint_step, is_trainer
 from hf_trainkit._log import get_logger
-from hf_trainkit._rows.ledger import About, Ledger, Visits, chosen, ledgers_in, rows_folder, saved_rows_folder
+from hf_trainkit._rows.ledger import (
+    About,
+    Ledger,
+    Visits,
+    chosen,
+    ledgers_in,
+    rows_folder,
+    run_id,
+    saved_rows_folder,
+)
 from hf_trainkit._text import printable
 
 logger = get_logger(__name__)
 
 _VISITS_PER_BLOCK, _BLOCKS_PER_LEVEL = 512, 5
+_SPARSE = 4  # rows for each visit, beyond which looking a row up is cheaper than a place for all
 _LOWEST_LEVEL = 0.05  # A task that is soon solved must not lose its early suspects.
 _HOW = "Train or evaluate with Trainer(callbacks=[RowLossCallback()])."
 
@@ -58,6 +68,12 @@ def find_split(run: RunSource, split: str) -> FoundSplit:
     if named is None:
         raise InputError(f"No rows were recorded for {split!r}. The run has: {', '.join(splits)}.")
     ledger, about = named
+    own_id = run_id(getattr(getattr(run, "state", None), "stateful_callbacks", None))
+    if own_id and own_id not in (about.run, splits.get(TRAIN, named)[1].run):
+        raise InputError(
+            f"Another run has replaced this Trainer's rows in {folder}. Give each its own output_dir, or "
+            "call worst_rows before the next one trains."
+        )
     steps = range(last_step + 1) if last_step is not None and about.split == TRAIN else None
     if not any(len(visits["step"]) for visits in ledger.read(["step"], steps)):
         reason = about.obstacle or "no batch with a loss was seen"
@@ -86,12 +102,10 @@ def ranked(
     ledger: Ledger, *, is_training: bool, steps: range | None = None, most: int | None = None
 ) -> pd.DataFrame:
     """The files are read several times, so that only a few numbers for each row are ever in memory."""
-    size = 1 + max(
-        (int(each["row"].max(initial=0)) for each in ledger.read(["step", "row"], steps)), default=0
-    )
+    size, numbers = _numbering(ledger, steps)
     levels = _levels(ledger, steps) if is_training else None
     scores, weights = np.zeros(size, np.float32), np.zeros(size, np.float32)
-    for visits in _visits(ledger, ["step", "row", "loss", "mark"], steps, size):
+    for visits in _visits(ledger.read(["step", "row", "loss", "mark"], steps), size, numbers):
         excess, weight = _excess(visits, levels)
         np.add.at(scores, visits["row"], excess * weight)
         np.add.at(weights, visits["row"], weight)
@@ -102,18 +116,31 @@ def ranked(
     least = np.partition(scores, -most)[-most] if most and most < size else -np.inf
     rows = np.flatnonzero((scores >= least) & (scores > -np.inf))
     rows = rows[np.argsort(-scores[rows], kind="stable")][:most]
-    columns = _details(_visits(ledger, None, steps, size), rows, size)
+    columns = _details(_visits(ledger.read(None, steps), size, numbers), rows, size)
     if is_training:
         columns = {"loss": columns.pop("loss"), "excess": scores[rows], **columns}
     else:
         del columns["seen"]
-    return pd.DataFrame({"row": rows, **columns}, copy=False)
+    return pd.DataFrame({"row": rows if numbers is None else numbers[rows], **columns}, copy=False)
 
 
-def _visits(ledger: Ledger, columns: list[str] | None, steps: range | None, size: int) -> Iterator[Visits]:
+def _numbering(ledger: Ledger, steps: range | None) -> tuple[int, np.ndarray | None]:
+    """Return how many rows need a place in memory, and their numbers if most of the dataset was not seen."""
+    size = count = 0
+    for visits in ledger.read(["step", "row"], steps):
+        size, count = max(size, int(visits["row"].max(initial=0))), count + len(visits["row"])
+    if size <= _SPARSE * count:
+        return size + 1, None
+    numbers = np.unique(np.concatenate([visits["row"] for visits in ledger.read(["step", "row"], steps)]))
+    return len(numbers), numbers.astype(np.int64)
+
+
+def _visits(files: Iterator[Visits], size: int, numbers: np.ndarray | None) -> Iterator[Visits]:
     """A shuffled stream has other rows in the same places on its next pass. Those are left out."""
     marks = None
-    for visits in ledger.read(columns, steps):
+    for visits in files:
+        if numbers is not None:
+            visits["row"] = numbers.searchsorted(visits["row"])
         if "mark" in visits:
             marks = np.zeros(size, np.uint32) if marks is None else marks
             rows, first = np.unique(visits["row"], return_index=True)

@@ -12,7 +12,7 @@ from hf_trainkit._rows.accounts import Account, RowKind, accounts_of, usual_way
 from hf_trainkit._rows.batch_rows import BatchRows, counted_places, in_full
 from hf_trainkit._rows.excerpts import Excerpt, Key, WorstVisits
 from hf_trainkit._rows.groups import GroupLosses
-from hf_trainkit._rows.ledger import Visits, joined
+from hf_trainkit._rows.ledger import Visits, chosen, joined
 from hf_trainkit._rows.order import Drawn, RowsHidden
 from hf_trainkit._trainer.averaging import devices_sharing_the_count
 from hf_trainkit._trainer.events import Batch
@@ -63,20 +63,15 @@ class RowLosses:
     def __init__(self, trainer: Trainer, is_training: bool) -> None:
         self.obstacle = ""
         self._is_training, self._rank = is_training, trainer.args.process_index
-        self._devices, self._skips_nan = (
-            devices_sharing_the_count(trainer),
-            trainer.args.logging_nan_inf_filter,
-        )
+        self._devices = devices_sharing_the_count(trainer)
+        self._skips_nan = trainer.args.logging_nan_inf_filter
         self._way: str | None = None  # the one that adds up to the loss
         self._usual = usual_way(trainer)
         self._kind: RowKind | None = None
         self._parcels: deque[_Parcel] = deque()
         self._worst = WorstVisits(follows_level=is_training)
-        self._visits, self._groups, self._confusion = (
-            list[Visits](),
-            GroupLosses(),
-            Counter[tuple[int, int]](),
-        )
+        self._visits, self._groups = list[Visits](), GroupLosses()
+        self._confusion = Counter[tuple[int, int]]()
 
     def add(
         self, trainer: Trainer, batch: Batch, drawn: Drawn, weight: Weight, rewards: list[torch.Tensor]
@@ -90,7 +85,8 @@ class RowLosses:
 
         given = {name: batch.inputs.get(name) for name in _INPUTS}
         given |= {"loss": batch.loss.float(), "items": batch.num_items}
-        tensors = {name: sent(each) for name, each in given.items() if isinstance(each, torch.Tensor)}
+        # A mask with four dimensions is large, and does not show the padding.
+        tensors = {k: sent(v) for k, v in given.items() if isinstance(v, torch.Tensor) and v.ndim < 4}
         if isinstance(batch.num_items, int | float):
             tensors["items"] = torch.tensor(batch.num_items)
         accounts = {
@@ -132,7 +128,7 @@ class RowLosses:
         visits |= {"loss": losses.astype(np.float32), **rows.columns()}
         if parcel.drawn.indices is None and self._is_training:
             visits["mark"] = rows.marks(parcel.step)
-        self._visits.append({name: column[is_kept] for name, column in visits.items()})
+        self._visits.append(chosen(visits, is_kept))
         places = np.flatnonzero(is_kept)
         self._worst.add(self._visits[-1], lambda number: rows.passages(places[number]))
         if not self._is_training:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN
-from hf_trainkit._rows.ledger import OWNER, Ledger, joined, saved_rows_folder
+from hf_trainkit._rows.ledger import Ledger, joined, run_id, saved_rows_folder
 from hf_trainkit._text import counted
 
 _MOST_NAMED = 32
@@ -19,13 +19,11 @@ def rows_behind(folder: Path, states: Mapping[str, Any], steps: range, level: fl
 
     `states` are those of the run's callbacks, by which its record is told from an earlier run's.
     """
-    ours = states.get("hf_trainkit")
-    stored = ours.get(OWNER) if isinstance(ours, dict) else None
-    if not isinstance(stored, dict):
+    if not (own_id := run_id(states)):
         return ""
     ledger = Ledger(saved_rows_folder(folder) / TRAIN)
     try:
-        if not ledger.folder.is_dir() or ledger.about().run != stored.get("id"):
+        if not ledger.folder.is_dir() or ledger.about().run != own_id:
             return ""
         visits = joined(list(ledger.read(["step", "row", "loss", "tokens"], steps)))
     except (InputError, OSError):

@@ -14,36 +14,22 @@ from transformers import Trainer, TrainerCallback
 import hf_trainkit as kit
 from hf_trainkit import RowLossCallback, worst_rows
 from hf_trainkit._rows import ledger
-from tests.support.architectures import collate, tiny, uneven_rows
+from tests.support.architectures import collate
 from tests.support.curves import LOSS, At, Crash, crash, warnings_in, written
 from tests.support.processes import run_on_two_ranks
 from tests.support.rows import (
     FLIPPED,
     GARBAGE,
+    ROWS,
+    SAVING,
     SOURCES,
+    Mapped,
     assert_losses,
+    classifier,
     learning_trainer,
     own_losses,
-    still_trainer,
-    with_sources,
 )
 from tests.support.trainers import classifier_trainer, same_weights, tiny_classifier
-
-ROWS = with_sources(uneven_rows("rows", 22))
-SAVING = {"save_strategy": "steps", "save_steps": 4}
-
-
-class Mapped(torch.utils.data.Dataset):
-    def __len__(self):
-        return len(ROWS)
-
-    def __getitem__(self, index):
-        return ROWS[index]
-
-
-def classifier(folder, rows, parts=None, **arguments):
-    parts = {"train_dataset": rows} | (parts or {})
-    return still_trainer(folder, tiny("bert", "rows"), "rows", parts=parts, **arguments)
 
 
 def curves(trainer):

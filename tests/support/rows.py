@@ -68,3 +68,20 @@ def learning_trainer(folder, task, callbacks=(RowLossCallback,), parts=None, **a
     settings = {"optim": "adamw_torch", "learning_rate": 0.005, "max_steps": -1, "num_train_epochs": 2}
     settings |= {"per_device_train_batch_size": 8, "logging_steps": 5}
     return trainer_for(folder, model, task, fast=False, parts=parts, **settings | arguments)
+
+
+ROWS = with_sources(uneven_rows("rows", 22))
+SAVING = {"save_strategy": "steps", "save_steps": 4}
+
+
+class Mapped(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return ROWS[index]
+
+
+def classifier(folder, rows, parts=None, **arguments):
+    parts = {"train_dataset": rows} | (parts or {})
+    return still_trainer(folder, tiny("bert", "rows"), "rows", parts=parts, **arguments)
