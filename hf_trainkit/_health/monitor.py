@@ -12,7 +12,7 @@ from hf_trainkit._health.check import HealthCheck, Skip, When
 from hf_trainkit._health.finding import NON_FINITE, Finding
 from hf_trainkit._health.finite import FiniteLoss, FiniteWeights, may_hide_nan
 from hf_trainkit._health.live.first_batches import FirstBatches
-from hf_trainkit._health.live.probe import Probe, load_probe
+from hf_trainkit._health.live.probe import Probe, load_probe, some_names
 from hf_trainkit._health.live.progress import FIRST_STEP, Progress
 from hf_trainkit._health.live.replay import replay_obstacle
 from hf_trainkit._health.live.run import LiveRun
@@ -220,6 +220,7 @@ class Monitor:
                 zero_rate_steps=progress.zero_rate_steps,
                 guessing_loss=math.log(tokens) if tokens else None,
                 awaits_evaluation=will_evaluate and self._first_batches.is_in_order,
+                uncalled=some_names(run.uncalled),
                 passed=set(run.tally.checked) - found,
                 found=found,
                 states=vars(run.state)["stateful_callbacks"],

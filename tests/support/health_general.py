@@ -16,6 +16,7 @@ from tests.support.health import Net, language_run, run, text_rows, with_lora, w
 from tests.support.health_mistakes import (
     BERT,
     END,
+    LONG,
     PAD,
     START,
     InOrder,
@@ -30,6 +31,7 @@ from tests.support.health_mistakes import (
     skewed_rows,
     t5,
     texts,
+    unrelated,
     whole,
     words,
 )
@@ -224,6 +226,39 @@ def idle_interval(folder, callbacks, **arguments):
     return trainer
 
 
+def smaller(folder):
+    return tf.BertForSequenceClassification(tf.AutoConfig.from_pretrained(folder, hidden_size=8))
+
+
+def named_words():
+    tokenizer = words()
+    tokenizer.name_or_path = "words"
+    return tokenizer
+
+
+def drop_words(batch):
+    ids = batch["input_ids"]
+    return batch | {"input_ids": ids.masked_fill((ids > UNKNOWN) & (ids % 4 > 0), UNKNOWN)}
+
+
+class RatesByLayer(tf.Trainer):
+    def create_optimizer(self, *_):
+        groups = [
+            {"params": [weight], "lr": self.args.learning_rate * 0.9**depth}
+            for depth, weight in enumerate(self.model.parameters(), start=1)
+        ]
+        self.optimizer = torch.optim.AdamW(groups)
+        return self.optimizer
+
+
+def several_classes(loss):
+    class OwnLoss(tf.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return loss(model(inputs["input_ids"], inputs["attention_mask"]).logits, inputs["labels"])
+
+    return partial(labelled(2, lambda ids: [ids[0] % 2.0, ids[1] % 2.0]), cls=OwnLoss)
+
+
 quick = partial(run, max_steps=2)
 
 # name: (the code it must get, some words of the finding, the scenario). These show before training too.
@@ -313,6 +348,20 @@ GENERAL = {
             row=lambda ids: classified(
                 ids[: 7 if ids[0] % 8 else ids[1] % 4 + 1] + [9] * (7 - len(ids)) * bool(ids[0] % 8)
             ),
+        ),
+    ),
+    "a collator that cuts the rows": (
+        "rows-cut",
+        "exactly 5 tokens",
+        collated_by(changing(lambda batch: {name: part[:, :5].clone() for name, part in batch.items()})),
+    ),
+    "a collator that repeats one classified row": (
+        "batch-mismatch",
+        "same inputs",
+        collated_by(
+            lambda rows: tf.default_data_collator([classified([5, 6])] * len(rows)),
+            model=bert,
+            row=classified,
         ),
     ),
     "dialogues without the template": (
@@ -450,6 +499,18 @@ GENERAL_TWINS = {
     "a few unknown tokens": partial(classifier, row=lambda ids: classified([*ids, UNKNOWN])),
     "normalised pixels": partial(pictures, scale=imagenet, processor=True),
     "plain pixels for a model without a processor": partial(pictures, scale=abs),
+    "a collator that drops words": collated_by(changing(drop_words), model=bert, row=classified),
+    "codes of one length, from a named tokenizer": partial(
+        classifier, tokenizer=named_words, row=lambda ids: classified([4 + token % 8 for token in ids[:4]])
+    ),
+    "names of classes as targets": partial(
+        short_run,
+        model=t5,
+        tokenizer=named_words,
+        row=lambda ids: whole(ids) | {"labels": [5 + ids[0] % 2, END]},
+    ),
+    "a smaller model from a borrowed config": partial(loaded, load=smaller, learning_rate=5e-5),
+    "a rate for each layer": partial(classifier, cls=RatesByLayer, learning_rate=1e-3),
     "a few rows cut": partial(classifier, row=lambda ids: classified(ids[:10])),
     "rows of one length by nature": partial(classifier, row=lambda ids: classified(ids[:4])),
     "dialogues in the template": partial(short_run, row=lambda ids: answered([5, 6, *ids]), tokenizer=chatty),
@@ -575,6 +636,18 @@ GENERAL_IN_TRAINING = {
             per_device_train_batch_size=8,
         ),
     ),
+    "a softmax over several classes to a row": (
+        "head-mismatch",
+        "classes compete",
+        several_classes(functional.cross_entropy),
+    ),
+    "a layer that is never called": (
+        "not-learning",
+        "never ran: tower.embed.weight",
+        partial(
+            with_rows, model=SpareParts, train=unrelated, learning_rate=1e-3, **LONG | {"eval_strategy": "no"}
+        ),
+    ),
     "smoothing that a loss leaves out": (
         "setting-ignored",
         "label_smoothing_factor",
@@ -604,6 +677,7 @@ GENERAL_IN_TRAINING = {
     ),
 }
 GENERAL_IN_TRAINING_TWINS = {
+    "a sigmoid for each class": several_classes(functional.binary_cross_entropy_with_logits),
     "each batch once": echoing(1),
     "squared errors of equal shapes": regressing(lambda y, t: functional.mse_loss(y[:, 0], t)),
     "a loss over pairs of rows": regressing(lambda y, t: functional.mse_loss(y - y.T, t[:, None] - t)),

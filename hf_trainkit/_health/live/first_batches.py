@@ -1,6 +1,10 @@
 """The checks of the set-up, made on the batches that training loads anyway."""
 
+import math
 from collections.abc import Iterator
+
+import torch
+from torch.nn import functional
 
 from hf_trainkit._data.rows import is_stored, is_stream
 from hf_trainkit._health.catalog import SETUP_CHECKS
@@ -15,7 +19,7 @@ from hf_trainkit._health.setup.rows import SeenRows
 from hf_trainkit._health.setup.stored import stored_rows
 from hf_trainkit._trainer.events import Batch
 from hf_trainkit._trainer.loaders import keeps_order
-from hf_trainkit._trainer.loss_form import known_form, measured_form
+from hf_trainkit._trainer.loss_form import known_form, logits_of, measured_form
 
 _STEPS, _MEASURED_BATCHES = 16, 4
 
@@ -29,6 +33,7 @@ class FirstBatches:
         self._batches = 0
         self._judged: tuple[int, int] | None = None  # how many batches and classes there were
         self._outset = Outset(None, [])
+        self._classes_compete = False
         self.is_open = True
 
     @property
@@ -51,6 +56,8 @@ class FirstBatches:
         if self._batches == 1:
             run.loss_form = known_form(run.trainer, batch.inputs)
             self._note_unsmoothed_loss(batch)
+        if self._batches <= _MEASURED_BATCHES:
+            self._classes_compete = self._classes_compete or _classes_compete(batch)
         if self._batches <= _MEASURED_BATCHES and needs_measuring(run.trainer, run.loss_form):
             run.loss_form = run.loss_form.completed_by(measured_form(run.trainer, batch))
 
@@ -73,6 +80,7 @@ class FirstBatches:
         self._setup = with_loss(
             self._setup or setup_of(run.trainer, seen, self._outset), run.trainer, run.loss_form
         )
+        self._setup.classes_compete = self._classes_compete
         self._judged = seen.batches, len(seen.classes)
         # Causes come first, so that their symptoms are left out.
         checks = sorted(SETUP_CHECKS, key=lambda check: bool(check.symptom_of))
@@ -84,3 +92,13 @@ class FirstBatches:
         if not self.is_open:
             seen.rows.clear()
             seen.stored = self._setup = None
+
+
+def _classes_compete(batch: Batch) -> bool:
+    logits, labels = logits_of(batch.outputs), batch.inputs.get("labels")
+    if logits is None or logits.ndim != 2 or not isinstance(labels, torch.Tensor):
+        return False
+    if labels.shape != logits.shape or not ((labels == 0) | (labels == 1)).all() or labels.sum(1).max() < 2:
+        return False
+    softmax_loss = functional.cross_entropy(logits.float(), labels.to(logits.device, torch.float32))
+    return math.isclose(batch.loss_value(), float(softmax_loss), rel_tol=1e-4)

@@ -30,6 +30,7 @@ class LiveRun:
         self.facts = live_facts(trainer)
         self.tally = tally
         self.loss_form = LossForm()  # as far as the first batches have shown it
+        self.uncalled: list[str] = []  # trainable weights whose layers did not run in the first steps
         self.sharded = is_sharded(trainer)
         self.scales_loss = bool(self.args.fp16 or trainer.accelerator.scaler)
         self.warmup_steps = self.args.get_warmup_steps(self.state.max_steps)

@@ -151,6 +151,7 @@ class WeightsNotUpdating(Probe):
         still = [name for name, checksum in _checksums(weights).items() if before.get(name) == checksum]
         needed = [name for name in still if not _OFTEN_IDLE.search(name)]
         unreached = [name for name in needed if name in self._never_reached]
+        self.run.uncalled = [name for name in unreached if name not in self._called]
         cut_off = (
             unreached if len(still) == len(weights) else [name for name in unreached if name in self._called]
         )

@@ -58,6 +58,7 @@ class Course:
     one_answer: OneAnswer | None = None
     guessing_loss: float | None = None  # of a language model that knows nothing
     awaits_evaluation: bool = False  # of a live run whose rows come in a fixed order
+    uncalled: str = ""  # some trainable weights whose layers never run
     passed: Collection[str] = ()  # the codes that were looked for and not found
     found: Collection[str] = ()
 

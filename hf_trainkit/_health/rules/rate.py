@@ -48,6 +48,12 @@ def cause(course: Course) -> tuple[str, str]:
     if leads := [code for code in _LEADS if code in course.found]:
         reason, fix = rate_cause(course) or ("", _NEXT_TRIAL)
         return f"The note {leads[0]} may explain it. {reason}".strip(), f"See to that note first. {fix}"
+    if course.uncalled:
+        reason, fix = rate_cause(course) or ("The cause is not known.", _NEXT_TRIAL)
+        return (
+            f"{reason} The layers of these trainable weights never ran: {course.uncalled}.",
+            f"If the model needs those layers, call them in forward. {fix}",
+        )
     if found := rate_cause(course):
         return found
     if not course.updates:

@@ -132,7 +132,7 @@ def _loss_falls(course: Course, frozen: Series) -> bool:
 @rule(
     "eval-mismatch",
     When.MILESTONE,
-    symptom_of=("non-finite", "sorted-data", "label-leak", "softmax-twice"),
+    symptom_of=("non-finite", "sorted-data", "label-leak", "softmax-twice", "batch-mismatch"),
     may_pass=True,
 )
 def eval_mismatch(course: Course) -> Problem | None:

@@ -145,6 +145,7 @@ class Setup:
     scaled_loss: Problem | None = None
     no_eval_loss: Problem | None = None
     eval_logits: EvalLogits | None = None
+    classes_compete: bool = False  # The loss is a softmax's, though a row has several classes.
     rows: list[Row] = field(default_factory=list)
     classes: list[int] = field(default_factory=list)  # the labels of a classifier's rows, in training order
     why_no_rows: str = ""

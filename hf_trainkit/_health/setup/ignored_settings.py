@@ -115,7 +115,10 @@ def _of_the_optimizer(trainer: Trainer) -> Ignored:
         is_known = values and (
             name != "learning_rate" or "initial_lr" in groups[0] or not trainer.state.global_step
         )
-        if is_known and getattr(args, name) not in values:
+        # Rates that differ from layer to layer may all be multiples of the argument.
+        is_derived = name == "learning_rate" and len({group.get("initial_lr") for group in groups}) > 1
+        is_derived = is_derived and not only_libraries_define(trainer, "create_optimizer")
+        if is_known and not is_derived and getattr(args, name) not in values:
             yield name, f"the optimizer has {max(values):g}", fix
 
 

@@ -11,6 +11,7 @@ from hf_trainkit._log import note_swallowed
 _CODE, _FORMAT = "unexpected-inputs", "format-differs"
 # No image processor gives a narrower range within a channel, or larger values.
 _SLIVER, _LARGEST = 0.05, {"pixel_values": 50, "input_values": 1000}
+_FEW_TOKENS = 50  # Sums, codes and DNA need no more, and may be of one length by nature.
 _SPEAKER = re.compile(
     r"(?i)(###\s*\w+|\b(assistant|answer|response|bot|gpt|output))\s*:|\[/?INST\]|<\|?(assistant|im_start|start_)"
 )
@@ -25,6 +26,9 @@ def unknown_tokens(setup: Setup) -> Problem | None:
     sides = {"input": [row.ids[real_part(row, tokens.pad)] for row in rows]}
     if setup.task is Task.SEQ2SEQ:
         sides["label"] = [row.supervised() for row in rows]
+    stored = [token for row in setup.stored.sample for token in row.ids] if setup.stored else []
+    if stored.count(tokens.unknown) < 0.02 * len(stored):  # The collator drops words on purpose.
+        del sides["input"]
     # A small vocabulary that was built for the task leaves rare words out on purpose.
     most = 0.15 if setup.vocabularies and setup.vocabularies.is_pretrained else 0.4
     for side, texts in sides.items():
@@ -89,14 +93,15 @@ def values_out_of_range(setup: Setup) -> Problem | None:
     return None
 
 
-@setup_check("rows-cut", symptom_of=("targets-lost",))
+@setup_check("rows-cut", symptom_of=("targets-lost", "batch-mismatch"))
 def rows_cut(setup: Setup) -> Problem | None:
     rows = setup.rows_for(Task.CAUSAL, Task.SEQ2SEQ, Task.ROWS, Task.TOKENS, fewest=16)
     if setup.groups_by_length:  # The longest rows come first.
         rows = setup.stored.sample if setup.stored else []
     sides = {"inputs": [row.ids[real_part(row, setup.tokens.pad)] for row in rows]}
-    if setup.task is Task.SEQ2SEQ:
-        sides["labels"] = [row.supervised() for row in rows]
+    targets = [row.supervised() for row in rows] if setup.task is Task.SEQ2SEQ else []
+    if len(set(map(tuple, targets))) > len(targets) / 2:  # Names of classes repeat.
+        sides["labels"] = targets
     for side, texts in sides.items():
         limit = max(map(len, texts), default=0)
         full, shorter = ([text for text in texts if (len(text) == limit) is kind] for kind in (True, False))
@@ -111,7 +116,10 @@ def rows_cut(setup: Setup) -> Problem | None:
 
 def _are_cut(setup: Setup, full: list[list[int]], shorter: list[list[int]]) -> bool:
     """Packed blocks and made-up rows are equally long too."""
-    ends = setup.tokens.ends
+    ends, stored = setup.tokens.ends, setup.stored.sample if setup.stored else []
+    longer = sum(len(row.ids[real_part(row, setup.tokens.pad)]) > len(full[0]) for row in stored)
+    if setup.task is not Task.SEQ2SEQ and longer > len(stored) / 2:  # The collator cuts them.
+        return True
     if setup.task is Task.CAUSAL and sum(not ends.isdisjoint(text) for text in full) > len(full) / 4:
         # A chat closes each turn with an end token, but its rows all begin alike, as blocks do not.
         is_whole = sum(not ends.isdisjoint(text[-2:]) for text in full) > len(full) / 2
@@ -121,7 +129,8 @@ def _are_cut(setup: Setup, full: list[list[int]], shorter: list[list[int]]) -> b
         return True
     # A tokenizer that frames each text has cut it first, and real texts differ in length.
     is_framed = setup.task is not Task.CAUSAL and all(text[-1] in ends for text in full)
-    return is_framed and bool(setup.tokenizer and setup.tokenizer.name_or_path)
+    is_prose = len({token for text in full for token in text}) > _FEW_TOKENS
+    return is_framed and is_prose and bool(setup.tokenizer and setup.tokenizer.name_or_path)
 
 
 @setup_check(_FORMAT)

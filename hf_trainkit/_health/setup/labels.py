@@ -206,7 +206,18 @@ def head_of_another_kind(setup: Setup) -> Problem | None:
     return None
 
 
-@setup_check(_HEAD, symptom_of=("sorted-data",))
+@setup_check(_HEAD)
+def softmax_for_several_classes(setup: Setup) -> Problem | None:
+    if not setup.classes_compete:
+        raise DoesNotApply("it is for another kind of model")
+    return Problem(
+        "Some rows have several classes, but the loss is the cross-entropy of a softmax, in which the "
+        "classes compete and only one can pass 50%.",
+        "Use binary_cross_entropy_with_logits, and read the predictions through a sigmoid.",
+    )
+
+
+@setup_check(_HEAD, symptom_of=("sorted-data", "batch-mismatch"))
 def head_of_another_size(setup: Setup) -> Problem | None:
     head, _ = _head(setup)
 

@@ -57,10 +57,17 @@ def random_weights(whole: torch.nn.Module, rate: float) -> RandomWeights | None:
     scales = [scale for layer in layers if (scale := layer._parameters.get("weight")) is not None]
     unmarked = [scale.detach() for scale in scales if not _was_loaded(scale) and not scale.is_meta]
     new = sum(bool(scale.min() == scale.max()) for scale in unmarked)
-    if not new:
+    if not new or (not any(map(_was_loaded, model.parameters())) and _is_resized(model.config)):
         return None
     is_frozen = not all(weight.requires_grad for weight in scales)
     return RandomWeights(new / len(scales), is_frozen, rate)
+
+
+def _is_resized(config: Any) -> bool:
+    """A config whose sizes were changed is meant for a new model."""
+    saved = _saved_config(config.name_or_path)
+    names = (config.attribute_map.get(name, name) for name in ("hidden_size", "num_hidden_layers"))
+    return any(name in saved and saved[name] != getattr(config, name) for name in names)
 
 
 def frozen_new_tokens(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, set[int]]:
@@ -78,7 +85,7 @@ def frozen_new_tokens(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> 
             continue
         if isinstance(weight, torch.Tensor) and weight.is_floating_point() and not weight.is_meta:
             added = [token for token in tokenizer.added_tokens_decoder if token < len(weight)]
-            saved = _saved_vocabulary_size(model.config.name_or_path) or len(weight)
+            saved = _saved_config(model.config.name_or_path).get("vocab_size") or len(weight)
             found[side] = {token for token in added if token >= saved} | _blank_rows(weight.detach(), added)
     return found
 
@@ -92,9 +99,9 @@ def _blank_rows(table: torch.Tensor, tokens: list[int]) -> set[int]:
     return {token for token, blank in zip(tokens, is_blank.tolist(), strict=True) if blank}
 
 
-def _saved_vocabulary_size(source: str | None) -> int | None:
+def _saved_config(source: str | None) -> dict[str, Any]:
     file = _saved_file(source, "config.json") if source else None
-    return json.loads(Path(file).read_bytes()).get("vocab_size") if file else None
+    return json.loads(Path(file).read_bytes()) if file else {}
 
 
 def _saved_file(source: str, name: str) -> str | None:
