@@ -643,7 +643,7 @@ GENERAL_IN_TRAINING = {
     ),
     "a layer that is never called": (
         "not-learning",
-        "never ran: tower.embed.weight",
+        "not known. The layers of these trainable weights never ran: tower.embed.weight",
         partial(
             with_rows, model=SpareParts, train=unrelated, learning_rate=1e-3, **LONG | {"eval_strategy": "no"}
         ),

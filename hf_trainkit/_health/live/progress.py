@@ -68,9 +68,10 @@ class Progress:
     def before_update(self) -> None:
         run = self._run
         if run.age == 1 and not run.sharded:
-            names = [
-                name for name, weight in run.trainable().items() if weight.ndim > 1 and "embed" not in name
-            ]
+            weights = run.trainable()
+            names = [name for name, weight in weights.items() if weight.ndim > 1 and "embed" not in name]
+            # Idle layers would make the updates look smaller than they are.
+            names = [name for name in names if weights[name].grad is not None] or names
             self._matrices = names[:: math.ceil(len(names) / _MATRICES) or 1]
         if self._matrices and run.probing:
             self._before = run.sample_weights(self._matrices)
