@@ -63,7 +63,9 @@ def find_split(run: RunSource, split: str) -> FoundSplit:
     folder, last_step = folder_of(run)
     splits = {about.split: (each, about) for each in ledgers_in(folder) for about in [each.about()]}
     if not splits:
-        raise InputError(f"No rows were recorded in {folder.parent.parent}. {_HOW}")
+        trial = min((each.parent.name for each in folder.parent.glob("*/rows")), default=None)
+        how = f"A search has them for each trial: give {folder.parent.parent / trial}." if trial else _HOW
+        raise InputError(f"No rows were recorded in {folder.parent.parent}. {how}")
     named = splits.get(split) or splits.get(f"eval_{split}")
     if named is None:
         raise InputError(f"No rows were recorded for {split!r}. The run has: {', '.join(splits)}.")

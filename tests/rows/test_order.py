@@ -115,6 +115,8 @@ def test_each_trial_of_a_search_has_its_own_record(tmp_path):
     sizes = iter([2, 3])
     trainer.hyperparameter_search(lambda trial: {"max_steps": next(sizes)}, n_trials=2, backend="optuna")
     assert [len(worst_rows(tmp_path / f"run-{number}")) for number in (0, 1)] == [8, 12]
+    with pytest.raises(ValueError, match=r"A search has them for each trial: give .*run-0"):
+        worst_rows(tmp_path)
 
 
 class Sampled(Trainer):
