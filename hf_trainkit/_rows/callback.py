@@ -1,6 +1,7 @@
 """Each row's own loss, from the passes that training and evaluation make anyway."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from transformers import Trainer, TrainerState, TrainingArguments
 from hf_trainkit._errors import InputError
 from hf_trainkit._history.points import TRAIN, TRAIN_SAMPLE, TRAIN_SET
 from hf_trainkit._log import note_swallowed
-from hf_trainkit._rows.groups import GroupLosses, check_column
+from hf_trainkit._rows.groups import GroupLosses, check_column, curves_prefix
 from hf_trainkit._rows.keeper import RowKeeper
 from hf_trainkit._rows.ledger import rows_folder
 from hf_trainkit._rows.loop import Loop
@@ -20,7 +21,7 @@ from hf_trainkit._trainer.events import Batch, Phase, callbacks_of
 from hf_trainkit._trainer.hooks import Hooks
 from hf_trainkit._trainer.loaders import dataset_of
 from hf_trainkit._trainer.ranks import is_distributed, on_any_rank
-from hf_trainkit._trainer.run import run_folder
+from hf_trainkit._trainer.run import best_metric_key, run_folder
 from hf_trainkit._trainer.subscriber import Subscriber
 from hf_trainkit._trainer.warn_once import WarnOnce
 
@@ -154,6 +155,10 @@ class RowLossCallback(Subscriber):
             return {}
         self._keep(trainer, RowKeeper.add_evaluation, loop.split, loop.gather(trainer, waits=True))
         on_any_rank(False, trainer.args)
+        # Trainer would raise before it saves if `metric_for_best_model` were missing. NaN is never best.
+        best = best_metric_key(trainer).removeprefix(f"{loop.split}_")
+        if loop.has_ended and self.group_by and best.startswith(curves_prefix(self.group_by)):
+            return {best: math.nan}
         return self._curves(trainer, loop)
 
     def _open(self, trainer: Trainer) -> _Loops | None:

@@ -147,10 +147,14 @@ class GroupLosses:
             if name in named or len(named) < MOST_GROUPS:
                 named.add(name)
                 loss = self.weighted[name] / self.weights[name] * scale
-                logs[f"{_escaped(column)}/{_escaped(name)}_loss"] = loss
+                logs[f"{curves_prefix(column)}{_escaped(name)}_loss"] = loss
             else:
                 warn(f"Only the first {MOST_GROUPS} values of group_by={column!r} get a curve.")
         return logs
+
+
+def curves_prefix(column: str) -> str:
+    return f"{_escaped(column)}/"
 
 
 def _escaped(name: str) -> str:

@@ -226,6 +226,17 @@ def test_it_says_when_a_custom_loss_hides_the_rows(tmp_path, caplog):
         worst_rows(tmp_path)
 
 
+def test_a_run_that_goes_by_a_groups_curve_outlives_that_curve(tmp_path):
+    each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    best = {"metric_for_best_model": "source/wiki_loss", "per_device_train_batch_size": 11}
+    trainer = still_trainer(tmp_path, tiny("bert", "rows"), "rows", cls=OwnLoss, **each_step | best)
+    trainer.weights, trainer.from_step = torch.tensor([1.0, 5.0]), 2
+    trainer.train()
+    assert np.isnan(logged(trainer, "eval_source/wiki_loss")).tolist() == [False, True]
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-1")
+    assert (tmp_path / "checkpoint-2").is_dir()
+
+
 def test_a_loss_that_changes_later_ends_the_record_there(tmp_path, caplog):
     trainer = still_trainer(
         tmp_path, tiny("bert", "rows"), "rows", cls=OwnLoss, per_device_train_batch_size=8
